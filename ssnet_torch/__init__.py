@@ -1,0 +1,1 @@
+"""Pool local image features better than average pooling does."""

@@ -1,0 +1,1 @@
+"""Reading images, folders and manifests; splits; the feature cache."""

@@ -1,0 +1,93 @@
+"""The container that carries local features from one stage to the next."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+
+@dataclasses.dataclass(kw_only=True)
+class LocalFeatures:
+    """The local features of a batch of images, padded to one length.
+
+    Attributes:
+        values: ``(B, N, C)``; scales are joined along N.
+        xy: ``(B, N, 2)`` centres in [0, 1] of the unpadded image, x first.
+        mask: ``(B, N)`` bool, False for padding.
+        scale: ``(B, N)`` int64, the position of each feature's scale among those that were asked for.
+        angle: ``(B, N)`` dominant gradient angles in [0, 2 pi).
+        color: ``(B, N, 3)`` mean RGB colours in [0, 1].
+    """
+
+    values: Tensor
+    xy: Tensor
+    mask: Tensor
+    scale: Tensor | None = None
+    angle: Tensor | None = None
+    color: Tensor | None = None
+
+    def replace(self, **changes: Tensor) -> "LocalFeatures":
+        """A copy with some fields changed."""
+        return dataclasses.replace(self, **changes)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The fields that are present, by name."""
+        fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+torch.export.register_dataclass(LocalFeatures, serialized_type_name="ssnet_torch.LocalFeatures")
+
+
+def flatten_maps(maps: Tensor, mask: Tensor | None = None) -> LocalFeatures:
+    """Treat each cell of ``(B, C, H, W)`` maps as a local feature, row by row.
+
+    Cells outside the ``(B, H, W)`` mask become zero, and positions are relative to the box around the cells inside it.
+
+    Example:
+        >>> flatten_maps(torch.ones(1, 8, 1, 2)).xy
+        tensor([[[0.2500, 0.5000],
+                 [0.7500, 0.5000]]])
+    """
+    if maps.ndim != 4:
+        raise ValueError(f"Expected maps of shape (B, C, H, W), got {tuple(maps.shape)}.")
+    if mask is None:
+        mask = torch.ones_like(maps[:, 0], dtype=torch.bool)
+    elif mask.dtype != torch.bool or mask.shape != maps[:, 0].shape:
+        raise ValueError(
+            f"Expected a bool mask of shape {tuple(maps[:, 0].shape)}, got {mask.dtype} {tuple(mask.shape)}."
+        )
+    else:
+        maps = torch.where(mask[:, None], maps, 0)
+    dtype = torch.promote_types(maps.dtype, torch.float32)
+    x, y = _centres(mask.any(1), dtype), _centres(mask.any(2), dtype)
+    xy = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
+    return LocalFeatures(values=maps.flatten(2).mT, xy=xy.flatten(1, 2), mask=mask.flatten(1))
+
+
+def _centres(used: Tensor, dtype: torch.dtype) -> Tensor:
+    """Centres along one axis, where 0 and 1 are the edges of the span of the ``(B, L)`` used positions."""
+    index = torch.arange(used.shape[1], device=used.device, dtype=dtype)
+    first = torch.where(used, index, used.shape[1]).amin(1, keepdim=True)
+    last = torch.where(used, index, 0).amax(1, keepdim=True)
+    return ((index - first + 0.5) / (last - first + 1).clamp(min=1)).clamp(0, 1)
+
+
+def join_scales(scales: Sequence[LocalFeatures]) -> LocalFeatures:
+    """Join several sets of features of the same images along N, and number them in ``scale``."""
+    parts = [
+        part.replace(scale=torch.full_like(part.mask, index, dtype=torch.int64)).tensors()
+        for index, part in enumerate(scales)
+    ]
+    return LocalFeatures(**{name: torch.cat([part[name] for part in parts], dim=1) for name in parts[0]})
+
+
+def join_images(groups: Sequence[LocalFeatures], positions: Sequence[Sequence[int]]) -> LocalFeatures:
+    """Pad the features of several groups of images into one batch, where group i fills the rows ``positions[i]``."""
+    places = sorted((position, i, row) for i, rows in enumerate(positions) for row, position in enumerate(rows))
+    parts = [group.tensors() for group in groups]
+    return LocalFeatures(
+        **{name: pad_sequence([parts[i][name][row] for _, i, row in places], batch_first=True) for name in parts[0]}
+    )

@@ -1,0 +1,47 @@
+"""Bring images of any sizes into the batches that stages work on."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ssnet_torch.functional.features import LocalFeatures, join_images
+from ssnet_torch.functional.precision import widen
+
+Images = Tensor | Sequence[Tensor]
+"""One ``(B, 3, H, W)`` tensor, or a list of ``(3, H, W)`` of any sizes; uint8, or floats in [0, 1]."""
+
+
+def resize(images: Images, size: tuple[int, int]) -> Tensor:
+    """Stretch images to one ``(height, width)``, giving ``(B, 3, height, width)`` floats in [0, 1]."""
+    if not isinstance(images, Tensor):
+        return torch.cat([resize(image[None], size) for image in images])
+    images = images / 255 if images.dtype == torch.uint8 else widen(images)
+    if tuple(images.shape[-2:]) == size:
+        return images
+    return F.interpolate(images, size, mode="bilinear", antialias=True)
+
+
+def own_size(height: int, width: int, max_side: int, min_side: int = 1) -> tuple[int, int]:
+    """An image's size once shrunk to at most ``max_side``, with any side under ``min_side`` stretched to that.
+
+    Example:
+        >>> own_size(3000, 4000, max_side=640)
+        (480, 640)
+    """
+    factor = min(1.0, max_side / max(height, width))
+    return max(min_side, round(height * factor)), max(min_side, round(width * factor))
+
+
+def at_own_size(
+    extract: Callable[[Tensor], LocalFeatures], images: Images, max_side: int, min_side: int = 1
+) -> LocalFeatures:
+    """Extract features from images at their own size, in groups of equal size, since padding would change them."""
+    if isinstance(images, Tensor):
+        return extract(resize(images, own_size(images.shape[-2], images.shape[-1], max_side, min_side)))
+    groups: dict[tuple[int, int], list[int]] = {}
+    for position, image in enumerate(images):
+        groups.setdefault(own_size(image.shape[-2], image.shape[-1], max_side, min_side), []).append(position)
+    features = [extract(resize([images[position] for position in group], size)) for size, group in groups.items()]
+    return join_images(features, list(groups.values()))

@@ -1,0 +1,32 @@
+"""Principal component analysis."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def principal_components(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The leading eigenvectors of the second moment of ``(n, C)`` rows, through the smaller of the two Gram matrices.
+
+    Centre the rows first for the components of their covariance.
+
+    Returns:
+        ``(count, C)`` unit components, each with its largest entry positive, and their ``(count,)`` eigenvalues,
+        largest first. With fewer rows than channels, the components past the rank are zero.
+
+    Example:
+        >>> principal_components(torch.tensor([[2.0, 0.0], [0.0, 4.0]]), 1)[1]
+        tensor([8.])
+    """
+    n, width = rows.shape
+    tall = rows if n >= width else rows.T
+    gram = rows.new_zeros(tall.shape[1], tall.shape[1], dtype=torch.float64)
+    for block in tall.split(4096):
+        gram.addmm_(block.double().T, block.double())
+    values, vectors = torch.linalg.eigh(gram / n)
+    values, components = values.flip(0)[:count].clamp(min=0), vectors.flip(1)[:, :count].T.to(rows.dtype)
+    if n < width:
+        components = F.normalize(components @ rows, dim=1) * (values > 1e-10 * values[0])[:, None]
+    components = components * components.gather(1, components.abs().argmax(1, keepdim=True)).sign()
+    missing = count - len(values)
+    return F.pad(components, (0, 0, 0, missing)), F.pad(values, (0, missing)).to(rows.dtype)

@@ -1,0 +1,1 @@
+"""Backbones, recipes, heads, fitting, saving and loading."""
