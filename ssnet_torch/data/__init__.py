@@ -1,1 +1,24 @@
 """Reading images, folders and manifests; splits; the feature cache."""
+
+from ssnet_torch.data.datasets import ImageSet, collate, open_data
+from ssnet_torch.data.folders import list_images
+from ssnet_torch.data.images import UnreadableImage, as_image, find_unreadable, read_image
+from ssnet_torch.data.manifests import read_manifest
+from ssnet_torch.data.splits import hold_out, k_folds, split_per_class
+from ssnet_torch.data.tables import write_csv
+
+__all__ = [
+    "ImageSet",
+    "UnreadableImage",
+    "as_image",
+    "collate",
+    "find_unreadable",
+    "hold_out",
+    "k_folds",
+    "list_images",
+    "open_data",
+    "read_image",
+    "read_manifest",
+    "split_per_class",
+    "write_csv",
+]

@@ -1,0 +1,105 @@
+"""The one reader of CSV manifests."""
+
+import csv
+import os
+import re
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ssnet_torch.data.folders import SPLITS
+from ssnet_torch.data.tables import unprotect
+
+
+class Row(NamedTuple):
+    """One image of a manifest, and the line that lists it."""
+
+    path: Path
+    labels: tuple[str, ...]
+    split: str
+    line: int
+
+
+def read_manifest(path: str | os.PathLike[str]) -> list[Row]:
+    """Read a UTF-8 CSV with the columns ``path``, ``labels`` (several joined by ``|``) and optionally ``split``.
+
+    Paths are relative to the manifest. A row that repeats another counts once.
+    """
+    path = Path(path)
+    rows: dict[str, Row] = {}
+    for line, cells in _records(path):
+        where = f"{path}, line {line}"
+        if not cells["path"]:
+            raise ValueError(f"{where}: the path is empty.")
+        split = SPLITS.get(cells.get("split", "train").casefold())
+        if split is None:
+            raise ValueError(f"{where}: the split is {cells['split']!r}, but must be train, val or test.")
+        labels = {" ".join(label.split()) for label in unicodedata.normalize("NFC", cells["labels"]).split("|")}
+        row = Row(path.parent / cells["path"].replace("\\", "/"), tuple(sorted(labels - {""})), split, line)
+        first = rows.setdefault(os.path.normpath(row.path), row)
+        if (first.labels, first.split) != (row.labels, row.split):
+            raise ValueError(
+                f"{where}: {cells['path']} is also on line {first.line}, with another label or split. "
+                "List each image once, with its labels joined by |."
+            )
+    if not rows:
+        raise ValueError(f"{path} lists no images.")
+    _check_spelling(path, list(rows.values()))
+    return list(rows.values())
+
+
+def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
+    """The line number and the cells by column name, for each row under the header that is not empty."""
+    try:
+        lines = path.read_text(encoding="utf-8-sig").split("\n")
+    except UnicodeDecodeError as error:
+        raise ValueError(f'{path} is not UTF-8 text: give a folder, or a manifest saved as "CSV UTF-8".') from error
+    start, separator, header = _header(path, lines)
+    reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
+    line, width = start + 1, max(i for i, name in enumerate(header, start=1) if name)
+    try:
+        for record in reader:
+            cells = [unprotect(cell.strip()) for cell in record]
+            if any(cells[width:]):
+                raise ValueError(f"{path}, line {line}: more cells than the header has. Join several labels by |.")
+            if any(cells) and _names(cells) != header:
+                yield line, dict.fromkeys(header, "") | dict(zip(header, cells, strict=False))
+            line = start + reader.line_num + 1
+    except csv.Error as error:
+        raise ValueError(f"{path}, line {line}: a quotation mark is out of place ({error}).") from error
+
+
+def _names(cells: list[str]) -> list[str]:
+    names = [cell.strip().casefold() for cell in cells]
+    return names if "labels" in names else ["labels" if name == "label" else name for name in names]
+
+
+def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
+    """The header's line number, separator and names. Whatever is above it is a title."""
+    for number, line in enumerate(lines[:100], start=1):
+        for separator in ",;\t":
+            names = _names(next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)))
+            if "path" in names and "labels" in names:
+                if repeated := [name for name in ("path", "labels", "split") if names.count(name) > 1]:
+                    raise ValueError(f"{path}, line {number}: two columns are named {repeated[0]}.")
+                return number, separator, names
+    raise ValueError(
+        f"{path} has no header with the columns path and labels, separated by commas, semicolons or tabs. "
+        f"It starts with {lines[0][:60]!r}."
+    )
+
+
+def _check_spelling(path: Path, rows: list[Row]) -> None:
+    """Refuse the slips that would otherwise pass as one more class."""
+    lines = {label: row.line for row in reversed(rows) for label in row.labels}
+    spellings: dict[str, str] = {}
+    for label in sorted(lines, key=lines.__getitem__):
+        where = f"{path}, line {lines[label]}"
+        first = spellings.setdefault(label.casefold(), label)
+        # Single letters are classes in their own right, as in handwriting.
+        if first != label and len(label) > 1:
+            raise ValueError(f"{where}: {label!r} is spelled {first!r} on line {lines[first]}. Use one spelling.")
+        parts = re.split(r"\s*[,;]\s*", label)
+        if len(parts) > 1 and all(part in lines for part in parts):
+            raise ValueError(f"{where}: {label!r} looks like several labels. Join them by |.")

@@ -1,0 +1,81 @@
+"""Seeded splits. They depend on the seed and the images, but not on the order in which files were listed."""
+
+import random
+from collections.abc import Iterator
+
+import torch
+
+from ssnet_torch.data.datasets import ImageSet
+
+
+def split_per_class(
+    images: ImageSet, train_per_class: int, *, test_per_class: int | None = None, val_per_class: int = 0, seed: int = 0
+) -> dict[str, ImageSet]:
+    """Draw so many images of each class for "train" and for "val". "test" has the rest, up to ``test_per_class``.
+
+    Example:
+        >>> images = ImageSet.from_paths([f"{i}.jpg" for i in range(10)], ["cat", "dog"] * 5)
+        >>> split_per_class(images, 2)
+        {'train': ImageSet(4 images, 2 classes), 'test': ImageSet(6 images, 2 classes)}
+    """
+    if images.multilabel:
+        raise ValueError("Multi-label images cannot be drawn by class: use their given split, or k folds.")
+    if train_per_class < 1 or val_per_class < 0 or (test_per_class is not None and test_per_class < 1):
+        raise ValueError("train_per_class and test_per_class must be at least 1, and val_per_class at least 0.")
+    used = train_per_class + val_per_class
+    if small := [f"{name!r} has {size}" for name, size in images.class_sizes().items() if size <= used]:
+        raise ValueError(
+            f"Each class needs {used + 1} images ({train_per_class} to train, {val_per_class} to validate and one to "
+            f"test), but {', '.join(small)}. Lower train_per_class."
+        )
+    parts = {
+        "train": slice(train_per_class),
+        "val": slice(train_per_class, used),
+        "test": slice(used, None if test_per_class is None else used + test_per_class),
+    }
+    strata = _shuffled_strata(images, seed)
+    chosen = {split: sorted(i for stratum in strata for i in stratum[part]) for split, part in parts.items()}
+    return {split: images.subset(rows) for split, rows in chosen.items() if rows}
+
+
+def hold_out(images: ImageSet, fraction: float, seed: int = 0) -> tuple[ImageSet, ImageSet]:
+    """Split into ``(rest, held)``, holding that fraction of each class: at least one image, but never its last."""
+    if not 0 < fraction < 1:
+        raise ValueError(f"The fraction to hold out must be between 0 and 1, got {fraction}.")
+    membership = images.membership()
+    left = membership.count_nonzero(0)
+    held = set()
+    for stratum in _shuffled_strata(images, seed):
+        for i in stratum[: max(1, round(fraction * len(stratum)))]:
+            if (left[membership[i]] > 1).all():
+                left[membership[i]] -= 1
+                held.add(i)
+    return _divide(images, held)
+
+
+def k_folds(images: ImageSet, k: int, seed: int = 0) -> Iterator[dict[str, ImageSet]]:
+    """Stratified folds, as k pairs of "train" and "test" in which each image is tested once."""
+    if not 2 <= k <= len(images):
+        raise ValueError(f"The number of folds must be from 2 to the number of images, {len(images)}; got {k}.")
+    order = [i for stratum in _shuffled_strata(images, seed) for i in stratum]
+    return (dict(zip(("train", "test"), _divide(images, set(order[fold::k])), strict=True)) for fold in range(k))
+
+
+def _divide(images: ImageSet, held: set[int]) -> tuple[ImageSet, ImageSet]:
+    return images.subset(i for i in range(len(images)) if i not in held), images.subset(sorted(held))
+
+
+def _shuffled_strata(images: ImageSet, seed: int) -> list[list[int]]:
+    """The positions of each class's images, shuffled. An image with several labels counts for the rarest."""
+    membership = images.membership()
+    sizes = membership.count_nonzero(0)
+    rarest = torch.where(membership, sizes.int(), len(images) + 1).argmin(1).where(membership.any(1), -1).tolist()
+    strata: dict[str, list[int]] = {}
+    for i in sorted(range(len(images)), key=images.names.__getitem__):
+        strata.setdefault(images.classes[rarest[i]] if rarest[i] >= 0 else "", []).append(i)
+    for name, stratum in strata.items():
+        # A stream for each class, so that adding a class leaves the others' draws alone.
+        stream = random.Random(f"{seed} {name!a}")
+        # Python promises the same random() in every version, but not the same shuffle().
+        stratum.sort(key=lambda _: stream.random())  # noqa: B023
+    return [strata[name] for name in sorted(strata)]
