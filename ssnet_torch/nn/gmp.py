@@ -1,0 +1,58 @@
+"""Generalized max pooling as layers."""
+
+import torch
+from torch import Tensor, nn
+
+from ssnet_torch.functional.features import flatten_maps
+from ssnet_torch.functional.gmp import generalized_max_pool, gmp_weights
+from ssnet_torch.functional.precision import widen
+
+
+class GMPWeights(nn.Module):
+    """See :func:`~ssnet_torch.functional.gmp_weights`. The defaults suit codes of unit length."""
+
+    def __init__(self, *, lambda1: float = 1.0, lambda2: float = 0.1, sigma: float = 1.0) -> None:
+        super().__init__()
+        self.lambda1, self.lambda2, self.sigma = lambda1, lambda2, sigma
+
+    def forward(self, codes: Tensor, xy: Tensor, region: Tensor, num_regions: int) -> Tensor:
+        return gmp_weights(codes, xy, region, num_regions, lambda1=self.lambda1, lambda2=self.lambda2, sigma=self.sigma)
+
+    def extra_repr(self) -> str:
+        return f"lambda1={self.lambda1}, lambda2={self.lambda2}, sigma={self.sigma}"
+
+
+class GeneralizedMaxPool(nn.Module):
+    """Pool ``(B, C, H, W)`` maps, under an optional ``(B, H, W)`` mask, to ``(B, C)`` vectors of unit length.
+
+    Rare features count about as much as frequent ones: see :func:`~ssnet_torch.functional.generalized_max_pool`.
+
+    Args:
+        in_channels: C.
+        ridge: The lambda of SSNet Eq. 18, in units of the image's mean squared feature length, so that one value
+            serves any backbone. A large one gives average pooling.
+
+    Example:
+        >>> GeneralizedMaxPool(8)(torch.rand(2, 8, 5, 7)).shape
+        torch.Size([2, 8])
+    """
+
+    def __init__(self, in_channels: int, ridge: float = 1.0) -> None:
+        super().__init__()
+        self.in_channels = self.out_features = in_channels
+        self.ridge = ridge
+
+    def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
+        features = flatten_maps(widen(maps), mask)
+        if maps.shape[1] != self.in_channels:
+            raise ValueError(f"Expected maps with {self.in_channels} channels, got shape {tuple(maps.shape)}.")
+        energy = features.values.square().sum((1, 2)) / features.mask.sum(1).clamp(min=1)
+        pooled = generalized_max_pool(features.values * _inverse_root(energy)[:, None, None], ridge=self.ridge)
+        return pooled * _inverse_root(pooled.square().sum(1, keepdim=True))
+
+    def extra_repr(self) -> str:
+        return f"{self.in_channels}, ridge={self.ridge}"
+
+
+def _inverse_root(energy: Tensor) -> Tensor:
+    return torch.where(energy < 1e-24, 1, energy).rsqrt()
