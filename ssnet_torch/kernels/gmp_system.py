@@ -1,5 +1,7 @@
 """The linear system of SSNet Eq. 25, for a stack of regions padded to one size."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -10,8 +12,41 @@ def where_float64_works(x: Tensor) -> Tensor:
 
 
 def solve(matrix: Tensor, target: Tensor) -> Tensor:
-    """Solve ``(..., n, n)`` systems for ``(..., n)`` targets without waiting for a GPU to report errors."""
+    """Solve symmetric ``(..., n, n)`` systems for ``(..., n)`` targets without waiting for a GPU to report errors."""
+    # Once torch.set_num_threads has been called, MKL's batched LU hangs on matrices large enough for it to thread.
+    if matrix.is_cpu and matrix.shape[-1] > 96:
+        return solve_singly(matrix, target)
     return torch.linalg.solve_ex(matrix, target[..., None]).result[..., 0]
+
+
+@torch.library.custom_op("ssnet_torch::solve_singly", mutates_args=())
+def solve_singly(matrix: Tensor, target: Tensor) -> Tensor:
+    """Solve one system at a time. It is an operator so that tracing does not unroll the loop."""
+    result = target.new_empty(target.shape)
+    width = target.shape[-1]
+    for a, b, x in zip(
+        matrix.reshape(-1, width, width), target.reshape(-1, width), result.view(-1, width), strict=True
+    ):
+        x.copy_(torch.linalg.solve_ex(a, b).result)
+    return result
+
+
+@solve_singly.register_fake
+def _(matrix: Tensor, target: Tensor) -> Tensor:
+    return target.new_empty(target.shape)
+
+
+def _save(ctx: Any, inputs: tuple[Tensor, Tensor], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[0], output)
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+    matrix, result = ctx.saved_tensors
+    grad_target = solve_singly(matrix, grad)
+    return -grad_target[..., None] * result[..., None, :], grad_target
+
+
+solve_singly.register_autograd(_backward, setup_context=_save)
 
 
 def closeness(xy: Tensor, sigma: float) -> Tensor:

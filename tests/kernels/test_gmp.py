@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from ssnet_torch.kernels.gmp import _spans, gmp_weights
+from ssnet_torch.kernels.gmp_system import solve, solve_singly
 
 
 def test_opcheck(device):
@@ -25,3 +26,21 @@ def test_forward_and_backward_synchronise_once(recwarn):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(warning.message) for warning in recwarn) == 1
+
+
+def test_large_systems_are_solved_after_the_thread_count_was_set():
+    rows, target = torch.randn(3, 200, 200, dtype=torch.float64), torch.randn(3, 200, dtype=torch.float64)
+    matrix, threads = rows @ rows.mT + torch.eye(200), torch.get_num_threads()
+    torch.set_num_threads(2)
+    try:
+        result = solve(matrix, target)
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close((matrix @ result[..., None])[..., 0], target)
+
+
+def test_single_solves_pass_opcheck_and_gradcheck():
+    rows = torch.randn(2, 2, 3, 5, dtype=torch.float64, requires_grad=True)
+    target = torch.randn(2, 2, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradcheck(lambda x, b: solve_singly(x @ x.mT, b), (rows, target))
+    torch.library.opcheck(solve_singly, ((rows @ rows.mT).detach().requires_grad_(), target))

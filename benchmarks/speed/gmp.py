@@ -1,0 +1,65 @@
+"""GMP weights over uneven regions, against one padded batched solve in the same precision."""
+
+import functools
+
+import torch
+
+from benchmarks.timing import Case
+from ssnet_torch.functional.gmp import gmp_weights
+
+LAMBDA1, LAMBDA2 = 1.0, 0.1
+
+
+def _solve_blocks(codes, xy, rows, mask):
+    block = (codes[rows] * mask[..., None]).double()
+    gram = block @ block.mT
+    near = torch.exp(-torch.cdist(xy[rows].double(), xy[rows].double(), p=1) / 2) * (mask[:, None] & mask[..., None])
+    matrix = gram @ gram + LAMBDA1 * gram + LAMBDA2 * near + torch.diag_embed(~mask)
+    return torch.linalg.solve_ex(matrix, gram.sum(-1, keepdim=True)).result[..., 0].float()
+
+
+def _padded(codes, xy, region, num_regions, solve_blocks):
+    """Every region padded to the size of the largest."""
+    label = (region + num_regions * torch.arange(len(region), device=region.device)[:, None]).flatten()
+    sizes = label.bincount()
+    place = torch.arange(int(sizes.max()), device=region.device)
+    mask = place < sizes[:, None]
+    rows = label.argsort(stable=True)[((sizes.cumsum(0) - sizes)[:, None] + place) * mask]
+    weights = solve_blocks(codes.flatten(0, 1), xy.flatten(0, 1), rows, mask)
+    return codes.new_zeros(len(label)).index_add(0, rows.flatten(), weights.flatten()).view_as(region)
+
+
+def _superpixel_like(batch, side, per_side):
+    """A grid of features, each in the region of the nearest point of a coarser, jittered grid."""
+
+    def grid(count):
+        return (torch.cartesian_prod(torch.arange(count), torch.arange(count)) + 0.5) / count
+
+    xy = grid(side).expand(batch, -1, -1)
+    centres = grid(per_side) + (torch.rand(batch, per_side**2, 2) - 0.5) / per_side
+    return xy.contiguous(), torch.cdist(xy, centres).argmin(2)
+
+
+def _run(weigh, codes, xy, region, num_regions, backward):
+    codes = codes.detach().requires_grad_(backward)
+    weights = weigh(codes, xy, region, num_regions)
+    return (weights.detach(), *torch.autograd.grad(weights.sum(), codes)) if backward else weights
+
+
+def cases(device):
+    contenders = {
+        "ours": functools.partial(gmp_weights, lambda1=LAMBDA1, lambda2=LAMBDA2),
+        "padded solve": functools.partial(_padded, solve_blocks=_solve_blocks),
+        "padded solve, compiled": functools.partial(_padded, solve_blocks=torch.compile(_solve_blocks, dynamic=True)),
+    }
+    agree = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
+    for batch, side, channels, per_side in [(32, 14, 256, 5), (32, 28, 256, 10), (4, 70, 512, 10)]:
+        xy, region = (x.to(device) for x in _superpixel_like(batch, side, per_side))
+        codes = torch.nn.functional.normalize(torch.randn(batch, side**2, channels, device=device), dim=2)
+        for backward in (False, True):
+            work = {
+                name: functools.partial(_run, weigh, codes, xy, region, per_side**2, backward)
+                for name, weigh in contenders.items()
+            }
+            name = f"GMP weights{', with backward' * backward}, B={batch} N={side**2} C={channels} R={per_side**2}"
+            yield Case(name, work.pop("ours"), work, agree)
