@@ -1,6 +1,7 @@
 """The one reader of CSV manifests."""
 
 import csv
+import logging
 import os
 import re
 import unicodedata
@@ -10,6 +11,10 @@ from typing import NamedTuple
 
 from ssnet_torch.data.folders import SPLITS
 from ssnet_torch.data.tables import unprotect
+
+logger = logging.getLogger(__name__)
+
+_COLUMNS = ("path", "labels", "split")
 
 
 class Row(NamedTuple):
@@ -32,6 +37,8 @@ def read_manifest(path: str | os.PathLike[str]) -> list[Row]:
         where = f"{path}, line {line}"
         if not cells["path"]:
             raise ValueError(f"{where}: the path is empty.")
+        if re.search(r"[\x00-\x1f]", cells["path"] + cells["labels"]):
+            raise ValueError(f"{where}: the path or labels hold a line break or control character. Check the quotes.")
         split = SPLITS.get(cells.get("split", "train").casefold())
         if split is None:
             raise ValueError(f"{where}: the split is {cells['split']!r}, but must be train, val or test.")
@@ -52,10 +59,12 @@ def read_manifest(path: str | os.PathLike[str]) -> list[Row]:
 def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
     """The line number and the cells by column name, for each row under the header that is not empty."""
     try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
+        lines = path.read_text(encoding="utf-8-sig").splitlines(keepends=True)
     except UnicodeDecodeError as error:
         raise ValueError(f'{path} is not UTF-8 text: give a folder, or a manifest saved as "CSV UTF-8".') from error
     start, separator, header = _header(path, lines)
+    if unused := [name for name in header if name and name not in _COLUMNS]:
+        logger.warning("%s: only path, labels and split are read, not %s.", path, ", ".join(unused))
     reader = csv.reader(lines[start:], delimiter=separator, skipinitialspace=True, strict=True)
     line, width = start + 1, max(i for i, name in enumerate(header, start=1) if name)
     try:
@@ -81,12 +90,12 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
         for separator in ",;\t":
             names = _names(next(csv.reader([line[:10_000]], delimiter=separator, skipinitialspace=True)))
             if "path" in names and "labels" in names:
-                if repeated := [name for name in ("path", "labels", "split") if names.count(name) > 1]:
+                if repeated := [name for name in _COLUMNS if names.count(name) > 1]:
                     raise ValueError(f"{path}, line {number}: two columns are named {repeated[0]}.")
                 return number, separator, names
     raise ValueError(
         f"{path} has no header with the columns path and labels, separated by commas, semicolons or tabs. "
-        f"It starts with {lines[0][:60]!r}."
+        f"It starts with {''.join(lines[:1]).strip()[:60]!r}."
     )
 
 

@@ -77,5 +77,5 @@ def _shuffled_strata(images: ImageSet, seed: int) -> list[list[int]]:
         # A stream for each class, so that adding a class leaves the others' draws alone.
         stream = random.Random(f"{seed} {name!a}")
         # Python promises the same random() in every version, but not the same shuffle().
-        stratum.sort(key=lambda _: stream.random())  # noqa: B023
+        stratum.sort(key=lambda _: stream.random())
     return [strata[name] for name in sorted(strata)]
