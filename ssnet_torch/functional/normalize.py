@@ -1,0 +1,63 @@
+"""Power and L2 normalisation, with gradients that are finite at zero."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ssnet_torch.functional.precision import full_precision
+
+_MAX_SLOPE = 1e3
+
+
+class _SignedPower(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, alpha: float) -> Tensor:
+        ctx.save_for_backward(x)
+        ctx.alpha = alpha
+        return x.sign() * x.abs() ** alpha
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (x,) = ctx.saved_tensors
+        return grad * (ctx.alpha * x.abs() ** (ctx.alpha - 1)).clamp(max=_MAX_SLOPE), None
+
+
+@full_precision
+def power_normalize(x: Tensor, alpha: float = 0.5) -> Tensor:
+    """Damp large entries: ``sign(x) * |x| ** alpha`` (SSNet Eq. 30).
+
+    Values are exact. The slope is capped at 1000 near zero, where the exact one is infinite.
+
+    Args:
+        x: Any shape.
+        alpha: The exponent, in (0, 1].
+
+    Example:
+        >>> power_normalize(torch.tensor([-4.0, 0.0, 9.0]))
+        tensor([-2.,  0.,  3.])
+    """
+    if not 0 < alpha <= 1:
+        raise ValueError(f"alpha must be in (0, 1], got {alpha}.")
+    return x if alpha == 1 else _SignedPower.apply(x, alpha)
+
+
+def safe_rsqrt(x: Tensor) -> Tensor:
+    """``1 / sqrt(x)``, but zero with a zero gradient where x is too small for that gradient to be finite.
+
+    Infinity gives NaN, so that an overflow is not mistaken for an empty input.
+    """
+    vanishing = x < torch.finfo(x.dtype).tiny ** 0.5
+    return torch.where(vanishing, 0, torch.where(vanishing, 1, x).sqrt() / torch.where(vanishing, 1, x))
+
+
+@full_precision
+def l2_normalize(x: Tensor) -> Tensor:
+    """Scale the last axis to unit length. A zero vector stays zero and gets a zero gradient.
+
+    Example:
+        >>> l2_normalize(torch.tensor([[3.0, 4.0], [0.0, 0.0]]))
+        tensor([[0.6000, 0.8000],
+                [0.0000, 0.0000]])
+    """
+    return x * safe_rsqrt((x * x).sum(-1, keepdim=True))

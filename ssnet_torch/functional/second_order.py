@@ -1,0 +1,140 @@
+"""Second-order pooling: the mean or the maximum of outer products, and the mean's logarithm and square root.
+
+With ``A = X.T @ X`` and ``G = X @ X.T``, any ``f(A) = A g(A)`` is also ``X.T @ g(G) @ X``. So the matrix functions
+work on whichever of the C x C and N x N matrices is smaller.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ssnet_torch.functional.newton_schulz import inverse_sqrt
+from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt, widest
+from ssnet_torch.functional.symmetric import gram, symmetrize, upper, upper_congruence
+from ssnet_torch.kernels.second_order_max import outer_max
+
+
+def _rows(x: Tensor, mask: Tensor | None) -> Tensor:
+    """At least one row for each image: zeros where masked, and all NaN in an image that holds NaN or inf."""
+    if x.ndim != 3 or x.shape[2] == 0 or not x.is_floating_point():
+        raise ValueError(f"Expected float features of shape (B, N, C) with C > 0, got {x.dtype} {tuple(x.shape)}.")
+    if mask is not None:
+        if mask.dtype != torch.bool or mask.shape != x.shape[:2]:
+            raise ValueError(
+                f"Expected a bool mask of shape {tuple(x.shape[:2])}, got {mask.dtype} {tuple(mask.shape)}."
+            )
+        x = torch.where(mask[..., None], x, 0)
+    return x.sum(1, keepdim=True) if x.shape[1] == 0 else x
+
+
+def moment_factor(x: Tensor, mask: Tensor | None) -> Tensor:
+    """The ``(B, N, C)`` X whose ``X.T @ X`` is the mean outer product of the rows that count."""
+    x = _rows(x, mask)
+    count = x.new_full((), x.shape[1]) if mask is None else mask.sum(1).clamp(min=1).to(x.dtype)[:, None, None]
+    return x * (count.rsqrt() * _nan_unless_finite(x))
+
+
+def _nan_unless_finite(x: Tensor) -> Tensor:
+    """``(B, 1, 1)``: one for an image whose features are finite, and NaN for the others."""
+    return torch.where(x.detach().sum((1, 2), keepdim=True).isfinite(), 1, torch.nan).to(x.dtype)
+
+
+@full_precision
+def second_order_average(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The upper triangle of A, the mean of the rows' outer products (SSNet Eq. 27).
+
+    Args:
+        x: ``(B, N, C)``.
+        mask: ``(B, N)`` bool, True where a row counts.
+
+    Returns:
+        ``(B, C * (C + 1) / 2)``, in the order of ``torch.triu_indices``; zeros where no row counts.
+
+    Example:
+        >>> second_order_average(torch.tensor([[[1.0, 2.0], [3.0, -4.0]]]))
+        tensor([[ 5.0000, -5.0000, 10.0000]])
+    """
+    return upper(gram(moment_factor(x, mask)))
+
+
+@full_precision
+def second_order_max(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """The upper triangle of the element-wise maximum of the rows' outer products (SSNet Eq. 28).
+
+    Shapes are those of :func:`second_order_average`. Of rows that tie, one gets the whole gradient.
+
+    Example:
+        >>> second_order_max(torch.tensor([[[1.0, 2.0], [3.0, -4.0]]]))
+        tensor([[ 9.,  2., 16.]])
+    """
+    x = _rows(x, mask)
+    if mask is not None and mask.shape[1] > 0:
+        # A zero row would beat negative products. A copy of a row that counts changes nothing.
+        counted = mask.to(torch.uint8).argmax(1)[:, None, None].expand(-1, 1, x.shape[2])
+        x = torch.where(mask[..., None], x, x.gather(1, counted))
+    return outer_max(x * _nan_unless_finite(x))[0]
+
+
+@full_precision
+def second_order_log1p(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Tensor:
+    """The upper triangle of ``logm(I + A / eps)``: :func:`second_order_log` less the constant ``log(eps) * I``."""
+    x = moment_factor(x, mask)
+    if x.shape[1] < x.shape[2]:
+        return upper_congruence(x, spectral_log1p(gram(widest(x).mT), eps, divided=True))
+    return upper(spectral_log1p(gram(widest(x)), eps)).to(x.dtype)
+
+
+def second_order_log(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Tensor:
+    """The upper triangle of ``logm(A + eps * I)``, where A is the mean outer product (SSNet Eq. 29 and 31).
+
+    Shapes are those of :func:`second_order_average`.
+
+    Example:
+        >>> second_order_log(torch.tensor([[[3.0, 0.0]]]), eps=1.0).exp()
+        tensor([[10.,  1.,  1.]])
+    """
+    triangles = second_order_log1p(x, mask, eps=eps)
+    index = torch.arange(x.shape[2], device=x.device)
+    diagonal = index * (2 * x.shape[2] - index + 1) // 2
+    return triangles.index_add(1, diagonal, triangles.new_full((x.shape[0], x.shape[2]), math.log(eps)))
+
+
+@full_precision
+def second_order_sqrt(x: Tensor, mask: Tensor | None = None, *, iterations: int | None = None) -> Tensor:
+    """The upper triangle of ``sqrtm(A)``, where A is the mean outer product.
+
+    Shapes are those of :func:`second_order_average`.
+
+    Args:
+        x: ``(B, N, C)``.
+        mask: ``(B, N)`` bool, True where a row counts.
+        iterations: That many Newton-Schulz steps, with matrix products only. None is exact, by eigendecomposition.
+
+    Example:
+        >>> second_order_sqrt(torch.tensor([[[3.0, 4.0]]]))
+        tensor([[1.8000, 2.4000, 3.2000]])
+    """
+    x = moment_factor(x, mask)
+    if x.shape[1] < x.shape[2]:
+        if iterations is None:
+            return upper_congruence(x, spectral_sqrt(gram(widest(x).mT), divided=True))
+        return upper_congruence(x, inverse_sqrt(gram(x.mT), iterations))
+    if iterations is None:
+        return upper(spectral_sqrt(gram(widest(x)))).to(x.dtype)
+    moment = gram(x)
+    return upper(matmul(moment, inverse_sqrt(moment, iterations)))
+
+
+@full_precision
+def matrix_log(a: Tensor, eps: float) -> Tensor:
+    """``logm(I + A / eps)`` of ``(B, C, C)`` positive semi-definite matrices."""
+    return spectral_log1p(symmetrize(a), eps)
+
+
+@full_precision
+def matrix_sqrt(a: Tensor, iterations: int | None = None) -> Tensor:
+    """``sqrtm(A)`` of ``(B, C, C)`` positive semi-definite matrices: exact, or by that many Newton-Schulz steps."""
+    a = symmetrize(a)
+    return spectral_sqrt(a) if iterations is None else symmetrize(matmul(a, inverse_sqrt(a, iterations)))
