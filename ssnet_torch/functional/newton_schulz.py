@@ -12,7 +12,7 @@ def _boldness(iterations: int) -> list[float]:
 
     The usual step has c = 0. A larger c lifts small eigenvalues faster but overshoots, which the last steps repair.
     """
-    return ([1.5] * iterations + [1.0, 0.7])[-iterations:]
+    return ([1.4] * iterations + [1.0, 0.7])[-iterations:]
 
 
 def inverse_sqrt(a: Tensor, iterations: int) -> Tensor:
