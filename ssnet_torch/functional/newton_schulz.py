@@ -1,5 +1,7 @@
 """The inverse square root of positive semi-definite matrices, by matrix products only."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,12 +9,44 @@ from ssnet_torch.functional.normalize import safe_rsqrt
 from ssnet_torch.functional.precision import matmul
 
 
+class _Square(torch.autograd.Function):
+    """``R @ R``. R and its changes are symmetric, so one product gives the part of the gradient that matters."""
+
+    @staticmethod
+    def forward(ctx: Any, r: Tensor) -> Tensor:
+        ctx.save_for_backward(r)
+        return r @ r
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        (r,) = ctx.saved_tensors
+        with torch.autocast(grad.device.type, enabled=False):
+            return r @ (grad + grad.mT)
+
+
+class _Sandwich(torch.autograd.Function):
+    """``T @ R @ T``, likewise. ``R @ T @ T`` is the same in exact arithmetic, but amplifies rounding errors."""
+
+    @staticmethod
+    def forward(ctx: Any, t: Tensor, r: Tensor) -> Tensor:
+        half = t @ r
+        ctx.save_for_backward(t, half)
+        return half @ t
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        t, half = ctx.saved_tensors
+        with torch.autocast(grad.device.type, enabled=False):
+            return (grad + grad.mT) @ half, t @ grad @ t
+
+
 def _boldness(iterations: int) -> list[float]:
     """The c of each step ``T = I + E / 2 + c E^2``, where ``E = I - R`` is the residual.
 
     The usual step has c = 0. A larger c lifts small eigenvalues faster but overshoots, which the last steps repair.
+    With these values no eigenvalue ends worse off than after as many usual steps, to within 1e-9.
     """
-    return ([1.4] * iterations + [1.0, 0.7])[-iterations:]
+    return ([1.3] * iterations + [0.6, 0.375])[-iterations:]
 
 
 def inverse_sqrt(a: Tensor, iterations: int) -> Tensor:
@@ -26,16 +60,16 @@ def inverse_sqrt(a: Tensor, iterations: int) -> Tensor:
     # The trace keeps the square in range. The square then gives a far tighter bound on the largest eigenvalue.
     coarse = safe_rsqrt(a.diagonal(dim1=1, dim2=2).sum(1))[:, None, None]
     r = a * coarse**2
-    square = matmul(r, r)
+    square = _Square.apply(r)
     fine = safe_rsqrt((square * square).sum((1, 2), keepdim=True))
     square, fine = square * fine, torch.where(fine == 0, 1, fine).sqrt()
     # Rounding leaves a singular matrix with slightly negative eigenvalues, which would diverge without the ridge.
     r = torch.addcmul(4 * torch.finfo(a.dtype).eps * identity, r, fine)
     root = coarse * fine.sqrt()
     for done, c in enumerate(_boldness(iterations), 1):
-        step = torch.add((1.5 + c) * identity, r, alpha=-0.5 - 2 * c).add(square, alpha=c)
+        step = torch.add((1.5 + c) * identity, r, alpha=-0.5 - 2 * c).add_(square, alpha=c)
         root = root * step if done == 1 else matmul(root, step)
         if done < iterations:
-            r = matmul(step, matmul(r, step))
-            square = matmul(r, r)
+            r = _Sandwich.apply(step, r)
+            square = _Square.apply(r)
     return root

@@ -10,14 +10,15 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.newton_schulz import inverse_sqrt
+from ssnet_torch.functional.normalize import safe_rsqrt
 from ssnet_torch.functional.precision import full_precision, matmul
 from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt, widest
-from ssnet_torch.functional.symmetric import gram, symmetrize, upper, upper_congruence
+from ssnet_torch.functional.symmetric import gram, upper, upper_congruence
 from ssnet_torch.kernels.second_order_max import outer_max
 
 
 def _rows(x: Tensor, mask: Tensor | None) -> Tensor:
-    """At least one row for each image: zeros where masked, and all NaN in an image that holds NaN or inf."""
+    """Checked features, with zeros where masked and at least one row for each image."""
     if x.ndim != 3 or x.shape[2] == 0 or not x.is_floating_point():
         raise ValueError(f"Expected float features of shape (B, N, C) with C > 0, got {x.dtype} {tuple(x.shape)}.")
     if mask is not None:
@@ -29,16 +30,29 @@ def _rows(x: Tensor, mask: Tensor | None) -> Tensor:
     return x.sum(1, keepdim=True) if x.shape[1] == 0 else x
 
 
-def moment_factor(x: Tensor, mask: Tensor | None) -> Tensor:
+def _count(rows: Tensor, mask: Tensor | None) -> Tensor:
+    if mask is None:
+        return rows.new_full((), rows.shape[1])
+    return mask.sum(1).clamp(min=1).to(rows.dtype)[:, None, None]
+
+
+def _factor(x: Tensor, mask: Tensor | None) -> Tensor:
     """The ``(B, N, C)`` X whose ``X.T @ X`` is the mean outer product of the rows that count."""
     x = _rows(x, mask)
-    count = x.new_full((), x.shape[1]) if mask is None else mask.sum(1).clamp(min=1).to(x.dtype)[:, None, None]
-    return x * (count.rsqrt() * _nan_unless_finite(x))
+    return x * (_count(x, mask).rsqrt() * _nan_unless_finite(x))
 
 
 def _nan_unless_finite(x: Tensor) -> Tensor:
     """``(B, 1, 1)``: one for an image whose features are finite, and NaN for the others."""
     return torch.where(x.detach().sum((1, 2), keepdim=True).isfinite(), 1, torch.nan).to(x.dtype)
+
+
+@full_precision
+def unit_rms(x: Tensor, mask: Tensor | None = None) -> Tensor:
+    """Scale each image's ``(B, N, C)`` features so that the mean eigenvalue of their mean outer product is one."""
+    rows = _rows(x, mask)
+    energy = (rows * rows).sum((1, 2), keepdim=True) / (_count(rows, mask) * x.shape[2])
+    return (rows * safe_rsqrt(energy))[:, : x.shape[1]]
 
 
 @full_precision
@@ -56,7 +70,7 @@ def second_order_average(x: Tensor, mask: Tensor | None = None) -> Tensor:
         >>> second_order_average(torch.tensor([[[1.0, 2.0], [3.0, -4.0]]]))
         tensor([[ 5.0000, -5.0000, 10.0000]])
     """
-    return upper(gram(moment_factor(x, mask)))
+    return upper(gram(_factor(x, mask)))
 
 
 @full_precision
@@ -80,7 +94,7 @@ def second_order_max(x: Tensor, mask: Tensor | None = None) -> Tensor:
 @full_precision
 def second_order_log1p(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Tensor:
     """The upper triangle of ``logm(I + A / eps)``: :func:`second_order_log` less the constant ``log(eps) * I``."""
-    x = moment_factor(x, mask)
+    x = _factor(x, mask)
     if x.shape[1] < x.shape[2]:
         return upper_congruence(x, spectral_log1p(gram(widest(x).mT), eps, divided=True))
     return upper(spectral_log1p(gram(widest(x)), eps)).to(x.dtype)
@@ -116,7 +130,7 @@ def second_order_sqrt(x: Tensor, mask: Tensor | None = None, *, iterations: int 
         >>> second_order_sqrt(torch.tensor([[[3.0, 4.0]]]))
         tensor([[1.8000, 2.4000, 3.2000]])
     """
-    x = moment_factor(x, mask)
+    x = _factor(x, mask)
     if x.shape[1] < x.shape[2]:
         if iterations is None:
             return upper_congruence(x, spectral_sqrt(gram(widest(x).mT), divided=True))
@@ -125,16 +139,3 @@ def second_order_sqrt(x: Tensor, mask: Tensor | None = None, *, iterations: int 
         return upper(spectral_sqrt(gram(widest(x)))).to(x.dtype)
     moment = gram(x)
     return upper(matmul(moment, inverse_sqrt(moment, iterations)))
-
-
-@full_precision
-def matrix_log(a: Tensor, eps: float) -> Tensor:
-    """``logm(I + A / eps)`` of ``(B, C, C)`` positive semi-definite matrices."""
-    return spectral_log1p(symmetrize(a), eps)
-
-
-@full_precision
-def matrix_sqrt(a: Tensor, iterations: int | None = None) -> Tensor:
-    """``sqrtm(A)`` of ``(B, C, C)`` positive semi-definite matrices: exact, or by that many Newton-Schulz steps."""
-    a = symmetrize(a)
-    return spectral_sqrt(a) if iterations is None else symmetrize(matmul(a, inverse_sqrt(a, iterations)))

@@ -54,7 +54,7 @@ def spectral_sqrt(a: Tensor, *, divided: bool = False) -> Tensor:
 
 
 def spectral_log1p(a: Tensor, eps: float, *, divided: bool = False) -> Tensor:
-    """Map each eigenvalue t of ``(B, C, C)`` matrices to ``log(1 + t / eps)``, over t if ``divided``; zero stays zero."""
+    """Like :func:`spectral_sqrt`, with ``log(1 + t / eps)`` for ``sqrt(t)``."""
     if not eps > 0:
         raise ValueError(f"eps must be positive, since the log of a singular matrix is infinite; got {eps}.")
     return _Spectral.apply(a, eps, divided)

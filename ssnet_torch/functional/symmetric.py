@@ -5,29 +5,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# A wide product is formed this many rows at a time, which skips most of the lower triangle and its memory.
+_STRIP = 256
 
-def symmetrize(a: Tensor) -> Tensor:
-    """The symmetric part of ``(B, C, C)`` matrices."""
-    if a.ndim != 3 or a.shape[1] != a.shape[2]:
-        raise ValueError(f"Expected matrices of shape (B, C, C), got {tuple(a.shape)}.")
-    return (a + a.mT) / 2
+
+def _upper_index(height: int, width: int, device: torch.device) -> Tensor:
+    rows, columns = torch.triu_indices(height, width, device=device)
+    return rows * width + columns
 
 
 def upper(a: Tensor) -> Tensor:
     """The upper triangles of ``(B, C, C)`` matrices, row by row (SSNet Eq. 31): ``(B, C * (C + 1) / 2)``."""
-    width = a.shape[1]
-    rows, columns = torch.triu_indices(width, width, device=a.device)
-    return a.flatten(1).gather(1, (rows * width + columns).expand(a.shape[0], -1))
-
-
-def _plus_transpose(triangles: Tensor, width: int) -> Tensor:
-    """``U + U.T`` for the upper triangular matrices U that :func:`upper` would turn into ``triangles``."""
-    index = torch.arange(width, device=triangles.device)
-    position = (index * (2 * width - index - 1) // 2)[:, None] + index
-    position = torch.minimum(position, position.T)
-    full = triangles.gather(1, position.flatten().expand(triangles.shape[0], -1)).unflatten(1, (width, width))
-    full.diagonal(dim1=1, dim2=2).mul_(2)
-    return full
+    return a.flatten(1).gather(1, _upper_index(a.shape[1], a.shape[2], a.device).expand(a.shape[0], -1))
 
 
 class _Gram(torch.autograd.Function):
@@ -52,13 +41,25 @@ class _UpperCongruence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, middle: Tensor) -> Tensor:
         ctx.save_for_backward(x, middle)
-        return upper(x.mT @ (middle @ x.to(middle.dtype)).to(x.dtype))
+        mixed = (middle @ x.to(middle.dtype)).to(x.dtype)
+        strips = [upper(x[..., top : top + _STRIP].mT @ mixed[..., top:]) for top in range(0, x.shape[2], _STRIP)]
+        return torch.cat(strips, 1) if len(strips) > 1 else strips[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, middle = ctx.saved_tensors
         with torch.autocast(grad.device.type, enabled=False):
-            pulled = (x @ _plus_transpose(grad, x.shape[2])).to(middle.dtype)
+            # X (U + U.T), where U is the gradient laid out as an upper triangular matrix.
+            pulled = torch.zeros_like(x)
+            for top in range(0, x.shape[2], _STRIP):
+                width = x.shape[2] - top
+                height = min(_STRIP, width)
+                index = _upper_index(height, width, x.device).expand(x.shape[0], -1)
+                part, grad = grad[:, : index.shape[1]], grad[:, index.shape[1] :]
+                strip = x.new_zeros(x.shape[0], height * width).scatter_(1, index, part).unflatten(1, (height, width))
+                pulled[..., top:] += x[..., top : top + height] @ strip
+                pulled[..., top : top + height] += x[..., top:] @ strip.mT
+            pulled = pulled.to(middle.dtype)
             return (middle @ pulled).to(x.dtype), pulled @ x.mT.to(middle.dtype) / 2
 
 

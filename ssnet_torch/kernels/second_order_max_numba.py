@@ -28,10 +28,12 @@ def _forward(start: int, stop: int, x: np.ndarray, best: np.ndarray, winner: np.
         for n in range(padded):
             for j in range(right - left):
                 tile[n, j] = x[b, min(n, count - 1), left + j]
+        # Nothing compares above NaN, so it is kept without a test in the inner loop, which would halve the speed.
+        lowest = np.nan if np.isnan(x[b]).any() else -np.inf
         for i in range(right):
             for n in range(padded):
                 column[n] = x[b, min(n, count - 1), i]
-            top[:] = -np.inf
+            top[:] = lowest
             top_row[:] = 0
             for first in range(0, padded, _DEPTH):
                 rows, factors = tile[first : first + _DEPTH], column[first : first + _DEPTH]
@@ -39,8 +41,7 @@ def _forward(start: int, stop: int, x: np.ndarray, best: np.ndarray, winner: np.
                     value, row = top[j], top_row[j]
                     for k in range(_DEPTH):
                         product = factors[k] * rows[k, j]
-                        # Once a NaN is held, nothing compares above it.
-                        if (product > value) | (product != product):
+                        if product > value:
                             value, row = product, np.int32(first + k)
                     top[j], top_row[j] = value, row
             skipped = max(i - left, 0)

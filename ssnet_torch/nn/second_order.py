@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.features import flatten_maps
-from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt
-from ssnet_torch.functional.precision import widen
-from ssnet_torch.functional.second_order import (
-    matrix_log,
-    matrix_sqrt,
-    moment_factor,
-    second_order_log1p,
-    second_order_max,
-    second_order_sqrt,
-)
+from ssnet_torch.functional.matrix import matrix_log, matrix_sqrt
+from ssnet_torch.functional.normalize import l2_normalize, power_normalize
+from ssnet_torch.functional.second_order import second_order_log1p, second_order_max, second_order_sqrt, unit_rms
 from ssnet_torch.functional.symmetric import upper
 from ssnet_torch.nn.pca import PCA
 from ssnet_torch.nn.sketch import Sketch
 
 
 class MatrixLog(nn.Module):
+    """``logm(A + eps * I)`` of ``(B, C, C)`` matrices. See :func:`~ssnet_torch.functional.matrix_log`.
+
+    Example:
+        >>> MatrixLog(eps=1.0)(torch.ones(1, 1, 1))
+        tensor([[[0.6931]]])
+    """
+
     def __init__(self, eps: float = 1e-3) -> None:
         super().__init__()
         self.eps = eps
@@ -32,6 +32,13 @@ class MatrixLog(nn.Module):
 
 
 class MatrixSqrt(nn.Module):
+    """``sqrtm(A)`` of ``(B, C, C)`` matrices. See :func:`~ssnet_torch.functional.matrix_sqrt`.
+
+    Example:
+        >>> MatrixSqrt()(torch.full((1, 1, 1), 9.0))
+        tensor([[[3.]]])
+    """
+
     def __init__(self, iterations: int | None = None) -> None:
         super().__init__()
         self.iterations = iterations
@@ -89,10 +96,7 @@ class SecondOrder(nn.Module):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         if x.shape[-1] != self.in_features:
             raise ValueError(f"SecondOrder expected {self.in_features} features, got input of shape {tuple(x.shape)}.")
-        x = widen(x)
-        factor = moment_factor(x, mask)
-        scale = safe_rsqrt((factor * factor).sum((1, 2), keepdim=True) / self.in_features)
-        x = (x if mask is None else torch.where(mask[..., None], x, 0)) * scale
+        x = unit_rms(x, mask)
         if self.mode == "sqrt":
             pooled = second_order_sqrt(x, mask, iterations=self.iterations)
         elif self.mode == "log":
@@ -142,6 +146,8 @@ class SecondOrderPool(nn.Module):
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
         features = flatten_maps(maps, mask)
+        if maps.shape[1] != self.in_channels:
+            raise ValueError(f"SecondOrderPool expected {self.in_channels} channels, got maps of {tuple(maps.shape)}.")
         counted = None if mask is None else features.mask
         x = features.values if self.reduce is None else self.reduce(features.values, counted)
         return self.pool(x, counted)

@@ -1,0 +1,46 @@
+"""The logarithm and the square root of matrices that the caller has formed."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ssnet_torch.functional.newton_schulz import inverse_sqrt
+from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt
+
+
+def _symmetrize(a: Tensor) -> Tensor:
+    if a.ndim != 3 or a.shape[1] != a.shape[2]:
+        raise ValueError(f"Expected matrices of shape (B, C, C), got {tuple(a.shape)}.")
+    return (a + a.mT) / 2
+
+
+@full_precision
+def matrix_log(a: Tensor, eps: float = 1e-3) -> Tensor:
+    """``logm(A + eps * I)`` of ``(B, C, C)`` symmetric matrices (SSNet Eq. 29). Negative eigenvalues count as zero.
+
+    Example:
+        >>> matrix_log(torch.tensor([[[3.0, 0.0], [0.0, 0.0]]]), eps=1.0)
+        tensor([[[1.3863, 0.0000],
+                 [0.0000, 0.0000]]])
+    """
+    return spectral_log1p(_symmetrize(a), eps) + math.log(eps) * torch.eye(a.shape[1], dtype=a.dtype, device=a.device)
+
+
+@full_precision
+def matrix_sqrt(a: Tensor, iterations: int | None = None) -> Tensor:
+    """``sqrtm(A)`` of ``(B, C, C)`` symmetric matrices.
+
+    Args:
+        a: ``(B, C, C)``.
+        iterations: None is exact, and counts negative eigenvalues as zero. A number takes that many Newton-Schulz
+            steps, with matrix products only, and needs matrices that are positive semi-definite to float32's accuracy.
+
+    Example:
+        >>> matrix_sqrt(torch.tensor([[[5.0, 4.0], [4.0, 5.0]]]))
+        tensor([[[2., 1.],
+                 [1., 2.]]])
+    """
+    a = _symmetrize(a)
+    return spectral_sqrt(a) if iterations is None else _symmetrize(matmul(a, inverse_sqrt(a, iterations)))
