@@ -219,7 +219,8 @@ def open_data(
     opened = _open_each(source, multilabel) if isinstance(source, Mapping) else _open(source, multilabel)
     multilabel = multilabel or any(images.multilabel for images in opened.values())
     names = _trainable_classes(opened) if classes is None else classes
-    splits = {key: opened[key].with_classes(names, multilabel) for key in ("train", "val", "test") if key in opened}
+    order: list[str] = [key for key in ("train", "val", "test") if key in opened]
+    splits = {key: opened[key].with_classes(names, multilabel) for key in order}
     splits = _readable(splits, skip_unreadable)
     if classes is None and skip_unreadable:
         _trainable_classes(splits)

@@ -1,6 +1,7 @@
 """SIFT descriptors on a regular grid."""
 
 import math
+import operator
 
 import torch
 import torch.nn.functional as F
@@ -51,6 +52,8 @@ def dense_sift(
         raise ValueError(f"Expected images of shape (B, 3, H, W), got {tuple(images.shape)}.")
     if step < 1 or bin_size < 1:
         raise ValueError(f"step and bin_size must be at least 1, got {step} and {bin_size}.")
+    # The windows and the lattice need actual numbers, where torch.compile would make settings that vary symbolic.
+    step, bin_size = operator.index(step), operator.index(bin_size)
     height, width = images.shape[2:]
     if min(height, width) <= 3 * bin_size:
         raise ValueError(

@@ -148,3 +148,9 @@ def test_half_precision(sift, device, options):
 def test_bad_input(shape, options, message):
     with pytest.raises(ValueError, match=message):
         dense_sift(torch.rand(shape), **options)
+
+
+def test_compiles_again_for_other_settings():
+    compiled, images = torch.compile(dense_sift, fullgraph=True, backend="eager"), torch.rand(1, 3, 16, 20)
+    for step, size in (4, 4), (3, 2):
+        assert_close(compiled(images, step, size).values, dense_sift(images, step, size).values)
