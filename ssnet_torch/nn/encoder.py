@@ -1,0 +1,70 @@
+"""The interface that all encoders share."""
+
+from typing import Literal
+
+from torch import Tensor, nn
+
+from ssnet_torch.functional.codes import Partitions, check_rows, covered, expand_codes, masked, pool_codes
+from ssnet_torch.functional.precision import widen
+from ssnet_torch.functional.regions import check_partition
+
+Reduce = Literal["mean", "max"]
+
+
+class Encoder(nn.Module):
+    """Turns local features into codes of width ``out_features``, singly or pooled over regions."""
+
+    def __init__(self, in_features: int, out_features: int) -> None:
+        super().__init__()
+        self.in_features, self.out_features = in_features, out_features
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """``(B, N, F)`` codes of ``(B, N, C)`` features. Rows outside the ``(B, N)`` mask give zeros."""
+        check_rows(x, self.in_features, mask)
+        self._observe(x, mask)
+        return self._encode(widen(x), mask)
+
+    def pool(self, x: Tensor, region: Tensor, num_regions: int, reduce: Reduce = "mean") -> Tensor:
+        """``(B, R, F)`` pooled codes, given ``(B, N)`` int64 regions with -1 for rows left out. Empty ones are zero."""
+        return self.pool_partitions(x, [(region, num_regions)], reduce)
+
+    def pool_partitions(self, x: Tensor, partitions: Partitions, reduce: Reduce = "mean") -> Tensor:
+        """:meth:`pool` over each ``(region, num_regions)``, joined along R. The features are encoded once."""
+        check_rows(x, self.in_features)
+        if reduce not in ("mean", "max"):
+            raise ValueError(f"reduce must be 'mean' or 'max', got {reduce!r}.")
+        if not partitions:
+            raise ValueError("Expected at least one partition: a pair of regions and their number.")
+        for region, _ in partitions:
+            check_partition(x, region)
+        self._observe(x, covered(partitions))
+        return self._pool(widen(x), partitions, reduce)
+
+    def _observe(self, x: Tensor, mask: Tensor | None) -> None:
+        self.codebook.observe(x, mask)  # type: ignore[operator, union-attr]
+
+    def _encode(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def _pool(self, x: Tensor, partitions: Partitions, reduce: Reduce) -> Tensor:
+        raise NotImplementedError
+
+
+class SparseEncoder(Encoder):
+    """An encoder whose code is a few values, one each for some codewords."""
+
+    def _pairs(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """``(B, N, T)`` distinct codewords and their values."""
+        raise NotImplementedError
+
+    def _encode(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        return expand_codes(*self._pairs(masked(x, mask)), self.out_features, mask)
+
+    def _pool(self, x: Tensor, partitions: Partitions, reduce: Reduce) -> Tensor:
+        return pool_codes(*self._pairs(masked(x, covered(partitions))), self.out_features, partitions, reduce)
+
+
+def check_neighbors(neighbors: int, num_codewords: int) -> None:
+    """Raise unless a codebook has that many codewords to give."""
+    if not 0 < neighbors <= num_codewords:
+        raise ValueError(f"Cannot take {neighbors} neighbours among {num_codewords} codewords.")
