@@ -1,6 +1,7 @@
 """Gestalt saliency of superpixels (SSNet section 3.1), and the choice of the most salient (Eq. 33)."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.precision import full_precision
@@ -8,6 +9,12 @@ from ssnet_torch.functional.slic import as_rgb
 from ssnet_torch.kernels.bottleneck import bottleneck_edges
 from ssnet_torch.kernels.lab import rgb_to_lab
 from ssnet_torch.kernels.region_graph import region_graph
+
+
+def _bottleneck_weight(weights: Tensor, seeds: Tensor, otherwise: float) -> Tensor:
+    """The weight of each node's bottleneck edge. Seeds, and nodes that none reaches, have no such edge."""
+    edges = bottleneck_edges(weights.detach(), seeds)
+    return weights.flatten(1).gather(1, edges.clamp(min=0)).masked_fill(edges < 0, otherwise)
 
 
 @full_precision
@@ -31,10 +38,8 @@ def bottleneck_distance(weights: Tensor, seeds: Tensor) -> Tensor:
             f"Expected (B, R, R) weights and (B, R) bool seeds, got {tuple(weights.shape)} "
             f"and {seeds.dtype} {tuple(seeds.shape)}."
         )
-    edges = bottleneck_edges(weights.detach(), seeds)
-    distance = weights.flatten(1).gather(1, edges.clamp(min=0))
-    distance = torch.where(seeds, 0, torch.where(edges < 0, torch.inf, distance))
-    return torch.where(weights.detach().amax((1, 2)).isnan()[:, None], torch.nan, distance)
+    distance = _bottleneck_weight(weights, seeds, torch.inf).masked_fill(seeds, 0)
+    return distance.masked_fill(weights.amax((1, 2)).isnan()[:, None], torch.nan)
 
 
 def _peak_to_one(values: Tensor) -> Tensor:
@@ -42,16 +47,30 @@ def _peak_to_one(values: Tensor) -> Tensor:
     return values / values.amax(-1, keepdim=True).clamp(min=1)
 
 
+def _mahalanobis(colors: Tensor, shares: Tensor) -> Tensor:
+    """Eq. 9: ``(B, 4, R)`` distances of ``(B, R, 3)`` colours from four distributions over those colours.
+
+    Gram-Schmidt whitens without forming the covariance. A factorisation's backward would have matrix products,
+    which ``torch.compile`` runs in half precision under autocast.
+    """
+    colors, shares = colors.mT.contiguous()[:, None], shares[:, :, None]
+    rest = colors - (shares * colors).sum(3, keepdim=True)
+    # Three more points add the identity to the covariance, which is singular for a grey image or a plain side.
+    identity = torch.eye(3, dtype=rest.dtype, device=rest.device).expand(*rest.shape[:3], 3)
+    rest, shares = torch.cat([identity, rest], dim=3), F.pad(shares, (3, 0), value=1)
+    whitened = []
+    for _ in range(3):
+        products = (shares * rest[:, :, :1] * rest).sum(3, keepdim=True)
+        scale = products[:, :, :1].rsqrt()
+        whitened.append(rest[:, :, :1] * scale)
+        rest = rest[:, :, 1:] - whitened[-1] * (products[:, :, 1:] * scale)
+    return torch.linalg.vector_norm(torch.stack(whitened, dim=-1)[:, :, 0, 3:], dim=-1)
+
+
 def _contrast(colors: Tensor, sides: Tensor, used: Tensor) -> Tensor:
-    """Eq. 9-11, from ``(B, R, 3)`` colours and the ``(B, 4, R)`` regions that touch each side of the image."""
-    counts = sides.sum(-1, keepdim=True)
-    shares = (sides.to(colors.dtype) / counts)[..., None]
-    offsets = colors[:, None] - (shares * colors[:, None]).sum(2, keepdim=True)
-    covariance = ((shares * offsets)[..., :, None] * offsets[..., None, :]).sum(2)
-    # Without the identity, a grey image or a plain side has a singular covariance.
-    factor = torch.linalg.cholesky_ex(covariance + torch.eye(3, dtype=colors.dtype, device=colors.device)).L
-    whitened = torch.linalg.solve_triangular(factor.mT, offsets, upper=True, left=False)
-    distances = _peak_to_one(torch.linalg.vector_norm(whitened, dim=-1) * used[:, None])
+    """Eq. 10 and 11, from the ``(B, 4, R)`` regions that touch each side of the image."""
+    counts = sides.sum(2, keepdim=True, dtype=colors.dtype)
+    distances = _peak_to_one(_mahalanobis(colors, sides / counts) * used[:, None])
     return (counts * distances).sum(1) / counts.sum(1)
 
 
@@ -86,12 +105,12 @@ def saliency(images: Tensor, labels: Tensor, num_segments: int, *, rounds: int =
     contrast = _contrast(colors, sides, used)
 
     def score(seeds: Tensor) -> Tensor:
-        return _peak_to_one(torch.where(used, bottleneck_distance(weights, seeds), 0)) + contrast
+        return _peak_to_one(_bottleneck_weight(weights, seeds, 0)) + contrast
 
-    seeds = sides.any(1)
+    seeds, count = sides.any(1), used.sum(1, keepdim=True)
     for _ in range(rounds):
         scores = score(seeds).detach()
-        remaining = seeds & (scores * used.sum(1, keepdim=True) <= scores.sum(1, keepdim=True))
+        remaining = seeds & (scores * count <= scores.sum(1, keepdim=True))
         seeds = torch.where(remaining.any(1, keepdim=True), remaining, seeds)
     return score(seeds)
 

@@ -3,12 +3,16 @@
 A label keeps its largest piece. Any other piece joins the kept piece next to it whose cluster is nearest in colour.
 With none next to it, it follows its neighbour towards the largest piece of all, which cannot lead in a circle.
 Ties go to the piece that starts first.
+
+The loops avoid branches, which the ragged edges of superpixels make unpredictable.
 """
 
 import numpy as np
-from numpy import int32, int64, ndarray, uint32
+from numpy import int32, int64, ndarray, uint32, uint64
 
 from ssnet_torch.kernels.threads import jit
+
+LOW_HALF, NO_CHOICE = 2**32 - 1, 2**63 - 1
 
 
 @jit
@@ -19,7 +23,7 @@ def _runs(labels: ndarray) -> ndarray:
     for y in range(height):
         last = -1
         for x in range(width):
-            starts[np.uint64(count)] = y * width + x
+            starts[uint64(count)] = y * width + x
             count += labels[y, x] != last
             last = labels[y, x]
     starts[count] = height * width
@@ -27,34 +31,65 @@ def _runs(labels: ndarray) -> ndarray:
 
 
 @jit
-def _overlaps(starts: ndarray, width: int) -> ndarray:
-    """``(n, 2)``: each run that lies on another, and that other."""
-    runs = len(starts) - 1
-    pairs, count = np.empty((2 * runs, 2), uint32), 0
+def _contacts(starts: ndarray, label: ndarray, width: int) -> tuple[ndarray, ndarray]:
+    """The ``(n, 2)`` pairs of runs that touch: those with equal labels, and the others."""
+    runs = len(label)
+    pairs = np.empty((3 * runs + 1, 2), uint32)
+    equal, unequal = 0, 3 * runs
     upper, lower = 0, np.searchsorted(starts, width)
     while lower < runs:
-        pairs[np.uint64(count), 0], pairs[np.uint64(count), 1] = upper, lower
-        lead = starts[np.uint64(upper + 1)] + width - starts[np.uint64(lower + 1)]
-        count, upper, lower = count + 1, upper + (lead <= 0), lower + (lead >= 0)
-    return pairs[:count]
+        same = label[uint64(upper)] == label[uint64(lower)]
+        slot = uint64(equal if same else unequal)
+        pairs[slot, 0], pairs[slot, 1] = upper, lower
+        equal, unequal = equal + same, unequal - (not same)
+        lead = starts[uint64(upper + 1)] + width - starts[uint64(lower + 1)]
+        upper, lower = upper + (lead <= 0), lower + (lead >= 0)
+    for run in range(1, runs):
+        pairs[uint64(unequal), 0], pairs[uint64(unequal), 1] = run - 1, run
+        unequal -= uint32(starts[run]) % uint32(width) > 0
+    return pairs[:equal], pairs[unequal + 1 :]
 
 
 @jit
-def _pieces(label: ndarray, pairs: ndarray) -> ndarray:
+def _pieces(runs: int, links: ndarray) -> ndarray:
     """For each run, the first run of its piece."""
-    piece = np.arange(len(label)).astype(uint32)
-    for i in range(len(pairs)):
-        a, b = pairs[i, 0], pairs[i, 1]
-        if label[a] == label[b]:
-            while piece[a] != a:
-                piece[a] = piece[piece[a]]
-                a = piece[a]
-            while piece[b] != b:
-                b = piece[b]
-            piece[max(a, b)] = min(a, b)
-    for run in range(len(piece)):
+    piece = np.arange(runs).astype(uint32)
+    for i in range(len(links)):
+        a, b = piece[links[i, 0]], piece[links[i, 1]]
+        while (piece[a] != a) | (piece[b] != b):
+            piece[a] = piece[piece[a]]
+            a, b = piece[a], piece[b]
+        piece[max(a, b)] = min(a, b)
+    for run in range(runs):
         piece[run] = piece[piece[run]]
     return piece
+
+
+@jit
+def _choose(
+    borders: ndarray, starts: ndarray, piece: ndarray, kept: ndarray, color: ndarray, goal: int, width: int
+) -> ndarray:
+    """For each stray piece, the piece that it joins, in the low half of a key whose high half is the cost."""
+    offers, count = np.empty((2 * len(borders) + 1, 2), uint32), 0
+    for i in range(len(borders)):
+        for side in range(2):
+            offers[uint64(count), 0], offers[uint64(count), 1] = borders[i, side], borders[i, 1 - side]
+            count += not kept[borders[i, side]]
+    choice = np.full(len(piece), NO_CHOICE)
+    for i in range(count):
+        run, other = offers[i, 0], offers[i, 1]
+        cost = 0
+        for c in range(3):
+            cost += (color[run, c] - color[other, c]) * (color[run, c] - color[other, c])
+        choice[piece[run]] = min(choice[piece[run]], cost << 32 | piece[other] | (kept[other] - 1) & NO_CHOICE)
+    for i in range(count):
+        run, other = offers[i, 0], offers[i, 1]
+        if choice[piece[run]] >> 32 >= 2**30:
+            x = min(max(goal % width, starts[run] % width), (starts[run + 1] - 1) % width)
+            x = min(max(x, starts[other] % width), (starts[other + 1] - 1) % width)
+            cost = 2**30 + abs(starts[other] // width - goal // width) + abs(x - goal % width)
+            choice[piece[run]] = min(choice[piece[run]], cost << 32 | piece[other])
+    return choice
 
 
 @jit
@@ -63,60 +98,31 @@ def connect(labels: ndarray, colors: ndarray) -> None:
     width, flat = labels.shape[1], labels.reshape(-1)
     starts = _runs(labels)
     runs = len(starts) - 1
-    label = np.empty(runs, uint32)
+    label, color = np.empty(runs, uint32), np.empty((runs, 3), int32)
     for run in range(runs):
-        label[run] = flat[starts[run]]
-    pairs = _overlaps(starts, width)
-    piece = _pieces(label, pairs)
+        label[run] = flat[uint32(starts[run])]
+        for c in range(3):
+            color[run, c] = colors[label[run], c]
+    links, borders = _contacts(starts, label, width)
+    piece = _pieces(runs, links)
 
-    size, largest = np.zeros(runs, int32), np.full(len(colors), -1)
+    size, largest = np.zeros(runs, int64), np.zeros(len(colors), int64)
     for run in range(runs):
         size[piece[run]] += starts[run + 1] - starts[run]
+        largest[label[run]] = max(largest[label[run]], (size[piece[run]] << 32) + 2**31 - 1 - piece[run])
+    kept, strays, count = np.empty(runs, np.bool_), np.empty(runs, uint32), 0
     for run in range(runs):
-        if size[run] and (largest[label[run]] < 0 or size[run] > size[largest[label[run]]]):
-            largest[label[run]] = run
-    kept = np.empty(runs, np.bool_)
-    for run in range(runs):
-        kept[run] = largest[label[run]] == piece[run]
-    goal_y, goal_x = divmod(starts[np.argmax(size)], width)
-    choice = np.full(runs, 2**63 - 1)
+        kept[run] = 2**31 - 1 - (largest[label[run]] & LOW_HALF) == piece[run]
+        strays[uint64(count)] = run
+        count += not kept[run]
 
-    def offer(run: int, other: int, first: int, last: int) -> None:
-        """Let a stray run's piece consider another run, which touches it from flat position first to last."""
-        if kept[other]:
-            cost = 0
-            for c in range(3):
-                cost += (colors[label[run], c] - colors[label[other], c]) ** 2
-        elif label[run] != label[other]:
-            y, x = divmod(first, width)
-            cost = 2**30 + abs(y - goal_y) + max(x - goal_x, goal_x - (x + last - first), 0)
-        else:
-            return
-        choice[piece[run]] = min(choice[piece[run]], cost << 32 | int64(piece[other]))
-
-    for i in range(len(pairs)):
-        upper, lower = pairs[i, 0], pairs[i, 1]
-        if not (kept[upper] and kept[lower]):
-            first, last = (
-                max(starts[upper] + width, starts[lower]),
-                min(starts[upper + 1] + width, starts[lower + 1]) - 1,
-            )
-            if not kept[upper]:
-                offer(upper, lower, first, last)
-            if not kept[lower]:
-                offer(lower, upper, first - width, last - width)
-    for run in range(runs):
-        if not kept[run]:
-            if starts[run] % width:
-                offer(run, run - 1, starts[run] - 1, starts[run] - 1)
-            if starts[run + 1] % width:
-                offer(run, run + 1, starts[run + 1], starts[run + 1])
-
-    for run in range(runs):
-        if not kept[run]:
-            home = int64(piece[run])
-            while not kept[home]:
-                home = choice[home] & 0xFFFFFFFF
-            choice[piece[run]] = home
-            for position in range(starts[run], starts[run + 1]):
-                flat[np.uint64(position)] = label[home]
+    choice = _choose(borders, starts, piece, kept, color, starts[2**31 - 1 - (largest.max() & LOW_HALF)], width)
+    for run in strays[:count]:
+        home = choice[piece[run]] & LOW_HALF
+        while not kept[home]:
+            home = choice[home] & LOW_HALF
+        choice[piece[run]] = home
+        position = int64(starts[run])
+        while position < starts[run + 1]:
+            flat[uint64(position)] = label[home]
+            position += 1

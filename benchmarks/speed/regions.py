@@ -1,0 +1,85 @@
+"""Superpixels and saliency. The other packages run on the CPU, with the images shared out over torch's threads."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import torch
+from skimage import data, segmentation
+from torch import Tensor
+from torchvision.transforms import RandomResizedCrop
+
+from benchmarks.timing import Case
+from ssnet_torch.functional.saliency import bottleneck_distance, saliency
+from ssnet_torch.functional.slic import slic
+from tests.reference import saliency as reference
+
+
+def crops(size: tuple[int, int], count: int = 32) -> Tensor:
+    photos = [torch.from_numpy(load()).permute(2, 0, 1) for load in (data.astronaut, data.coffee, data.chelsea)]
+    return torch.stack([RandomResizedCrop(size, scale=(0.4, 1))(photos[i % 3]) for i in range(count)])
+
+
+def on_threads(segment: Callable[[np.ndarray], np.ndarray], images: np.ndarray) -> list[np.ndarray]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        return list(pool.map(segment, images))
+
+
+def fast_slic(image: np.ndarray, count: int) -> np.ndarray:
+    from fast_slic import Slic, avx2, supported_archs
+
+    return (avx2.SlicAvx2 if "x64/avx2" in supported_archs else Slic)(count, num_threads=1).iterate(image)
+
+
+def as_even_in_colour(images: np.ndarray, ours: Tensor, theirs: list[np.ndarray]) -> None:
+    """No two SLICs give the same labels, so check that our regions explain about as much of the pictures."""
+
+    def explained(image: np.ndarray, labels: np.ndarray) -> float:
+        centred = image.reshape(-1, 3) - image.mean((0, 1))
+        sums = np.array([np.bincount(labels.ravel(), channel) for channel in centred.T])
+        return (sums**2 / np.bincount(labels.ravel()).clip(1)).sum() / (centred**2).sum()
+
+    assert np.mean([*map(explained, images, ours.cpu().numpy())]) > np.mean([*map(explained, images, theirs)]) - 0.02
+
+
+def relax(weights: Tensor, seeds: Tensor) -> Tensor:
+    distance = torch.where(seeds, 0, torch.inf)
+    while not torch.equal(step := distance.minimum(weights.maximum(distance[:, None]).amin(2)), distance):
+        distance = step
+    return distance
+
+
+def cases(device: torch.device) -> Iterator[Case]:
+    for size, count in ((224, 224), 100), ((128, 128), 25), ((375, 500), 400):
+        pixels = crops(size)
+        images, arrays = (pixels / 255).to(device), pixels.permute(0, 2, 3, 1).contiguous().numpy()
+        peer = functools.partial(segmentation.slic, n_segments=count)
+        alternatives = {"scikit-image": functools.partial(on_threads, peer, arrays / np.float32(255))}
+        if importlib.util.find_spec("fast_slic"):
+            alternatives["fast-slic"] = functools.partial(on_threads, functools.partial(fast_slic, count=count), arrays)
+        name = f"SLIC, 32 x {size[0]} x {size[1]}, {count} segments"
+        yield Case(
+            name, functools.partial(slic, images, count), alternatives, functools.partial(as_even_in_colour, arrays)
+        )
+
+    images = (crops((224, 224)) / 255).to(device)
+    labels = slic(images)
+    pairs = list(zip(images.permute(0, 2, 3, 1).cpu().double().numpy(), labels.cpu().numpy(), strict=True))
+    yield Case(
+        "Saliency, 32 x 224 x 224, 100 segments",
+        lambda: saliency(images, labels, 100),
+        {"the tests' NumPy and SciPy loops": lambda: [reference.saliency(*pair, 100) for pair in pairs]},
+        lambda ours, theirs: np.testing.assert_array_less(np.abs(ours.cpu().numpy() - theirs).mean(), 1e-2),
+    )
+
+    points = torch.rand(32, 100, 2, device=device)
+    weights, seeds = (points[:, None] - points[:, :, None]).norm(dim=3), (points < 0.1).any(2)
+    weights = weights.masked_fill(weights > 0.2, torch.inf)
+    yield Case(
+        "Bottleneck distance, 32 x 100 nodes",
+        lambda: bottleneck_distance(weights, seeds),
+        {"min-max relaxation in torch": lambda: relax(weights, seeds)},
+        torch.testing.assert_close,
+    )
