@@ -1,10 +1,10 @@
 """Generalized max pooling as layers."""
 
-import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.features import flatten_maps
 from ssnet_torch.functional.gmp import generalized_max_pool, gmp_weights
+from ssnet_torch.functional.normalize import l2_normalize, safe_rsqrt
 from ssnet_torch.functional.precision import widen
 
 
@@ -33,6 +33,7 @@ class GeneralizedMaxPool(nn.Module):
             serves any backbone. A large one gives average pooling.
 
     Example:
+        >>> import torch
         >>> GeneralizedMaxPool(8)(torch.rand(2, 8, 5, 7)).shape
         torch.Size([2, 8])
     """
@@ -47,12 +48,7 @@ class GeneralizedMaxPool(nn.Module):
         if maps.shape[1] != self.in_channels:
             raise ValueError(f"Expected maps with {self.in_channels} channels, got shape {tuple(maps.shape)}.")
         energy = features.values.square().sum((1, 2)) / features.mask.sum(1).clamp(min=1)
-        pooled = generalized_max_pool(features.values * _inverse_root(energy)[:, None, None], ridge=self.ridge)
-        return pooled * _inverse_root(pooled.square().sum(1, keepdim=True))
+        return l2_normalize(generalized_max_pool(features.values * safe_rsqrt(energy)[:, None, None], ridge=self.ridge))
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, ridge={self.ridge}"
-
-
-def _inverse_root(energy: Tensor) -> Tensor:
-    return torch.where(energy < 1e-24, 1, energy).rsqrt()

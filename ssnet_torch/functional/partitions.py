@@ -1,0 +1,49 @@
+"""Partitions of local features by position, dominant angle and colour, for pyramids over each.
+
+Each function returns ``(B, N)`` int64 regions, -1 where a feature is masked.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.precision import widen
+from ssnet_torch.functional.regions import quantize
+
+
+def spatial_partition(features: LocalFeatures, side: int) -> Tensor:
+    """The cell of a ``side`` x ``side`` grid, counted row by row, that holds each feature's centre.
+
+    Example:
+        >>> from ssnet_torch.functional.features import flatten_maps
+        >>> spatial_partition(flatten_maps(torch.ones(1, 8, 2, 4)), 2)
+        tensor([[0, 0, 1, 1, 2, 2, 3, 3]])
+    """
+    x, y = quantize(widen(features.xy), side).unbind(-1)
+    return torch.where(features.mask, y * side + x, -1)
+
+
+def angle_partition(features: LocalFeatures, bins: int) -> Tensor:
+    """The nearest of ``bins`` even directions to each dominant angle.
+
+    Bin 0 is centred on angle 0, so that upright and level edges, the commonest, do not fall on borders.
+    """
+    if features.angle is None:
+        raise ValueError("An angle pyramid needs features with `angle`: extract them with dominant angles.")
+    turns = widen(features.angle) / (2 * math.pi) + 0.5 / bins
+    return torch.where(features.mask, quantize(turns % 1, bins), -1)
+
+
+def color_partitions(features: LocalFeatures, bins: int) -> tuple[Tensor, Tensor]:
+    """Two partitions into ``bins`` even steps: from green to red, and from blue to yellow.
+
+    With an odd number of bins, all greys lie in the middle of one.
+    """
+    if features.color is None:
+        raise ValueError("A colour pyramid needs features with `color`: extract them with their mean colours.")
+    red, green, blue = widen(features.color).unbind(-1)
+    opponents = torch.stack([red - green, (red + green) / 2 - blue])
+    redness, yellowness = torch.where(features.mask, quantize((opponents + 1) / 2, bins), -1).unbind()
+    return redness, yellowness
