@@ -36,7 +36,7 @@ def _contacts(starts: ndarray, label: ndarray, width: int) -> tuple[ndarray, nda
     runs = len(label)
     pairs = np.empty((3 * runs + 1, 2), uint32)
     equal, unequal = 0, 3 * runs
-    upper, lower = 0, np.searchsorted(starts, width)
+    upper, lower = 0, int(np.searchsorted(starts, width))
     while lower < runs:
         same = label[uint64(upper)] == label[uint64(lower)]
         slot = uint64(equal if same else unequal)
