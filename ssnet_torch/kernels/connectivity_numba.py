@@ -46,7 +46,7 @@ def _contacts(starts: ndarray, label: ndarray, width: int) -> tuple[ndarray, nda
         upper, lower = upper + (lead <= 0), lower + (lead >= 0)
     for run in range(1, runs):
         pairs[uint64(unequal), 0], pairs[uint64(unequal), 1] = run - 1, run
-        unequal -= uint32(starts[run]) % uint32(width) > 0
+        unequal -= int(uint32(starts[run]) % uint32(width) > 0)
     return pairs[:equal], pairs[unequal + 1 :]
 
 
