@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.newton_schulz import inverse_sqrt
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.newton_schulz import inverse_sqrt, wide_enough
+from ssnet_torch.functional.precision import full_precision, matmul, widen
 from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt
 
 
@@ -29,18 +29,28 @@ def matrix_log(a: Tensor, eps: float = 1e-3) -> Tensor:
 
 
 @full_precision
+def _iterated_sqrt(a: Tensor, iterations: int, rounding: float) -> Tensor:
+    wide = wide_enough(_symmetrize(a), iterations)
+    # The caller's rounding may have made eigenvalues negative, and the iteration diverges on those.
+    noise = max(8 * torch.finfo(a.dtype).eps, rounding / math.sqrt(a.shape[1]))
+    ridge = noise * torch.linalg.matrix_norm(wide.detach(), keepdim=True)
+    lifted = wide + ridge * torch.eye(a.shape[1], dtype=wide.dtype, device=a.device)
+    return _symmetrize(matmul(wide, inverse_sqrt(lifted, iterations))).to(a.dtype)
+
+
 def matrix_sqrt(a: Tensor, iterations: int | None = None) -> Tensor:
     """``sqrtm(A)`` of ``(B, C, C)`` symmetric matrices.
 
     Args:
         a: ``(B, C, C)``.
         iterations: None is exact, and counts negative eigenvalues as zero. A number takes that many Newton-Schulz
-            steps, with matrix products only, and needs matrices that are positive semi-definite to float32's accuracy.
+            steps, with matrix products only, and needs matrices that are positive semi-definite but for rounding.
 
     Example:
         >>> matrix_sqrt(torch.tensor([[[5.0, 4.0], [4.0, 5.0]]]))
         tensor([[[2., 1.],
                  [1., 2.]]])
     """
-    a = _symmetrize(a)
-    return spectral_sqrt(a) if iterations is None else _symmetrize(matmul(a, inverse_sqrt(a, iterations)))
+    if iterations is None:
+        return spectral_sqrt(_symmetrize(widen(a)))
+    return _iterated_sqrt(a, iterations, torch.finfo(a.dtype).eps)

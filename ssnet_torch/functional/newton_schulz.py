@@ -7,6 +7,11 @@ from torch import Tensor
 
 from ssnet_torch.functional.normalize import safe_rsqrt
 from ssnet_torch.functional.precision import matmul
+from ssnet_torch.functional.spectral import widest
+
+# Rounding gives a singular matrix tiny negative eigenvalues, which each step multiplies by 8. These many steps leave
+# them harmless, and already resolve all but the eigenvalues near the rounding error itself.
+_MOST_STEPS = {torch.float32: 6, torch.float64: 14}
 
 
 class _Square(torch.autograd.Function):
@@ -49,23 +54,28 @@ def _boldness(iterations: int) -> list[float]:
     return ([1.3] * iterations + [0.6, 0.375])[-iterations:]
 
 
+def wide_enough(x: Tensor, iterations: int) -> Tensor:
+    """``x`` in a dtype that bears this many steps. The matrix must be formed in that dtype too."""
+    return x if iterations <= _MOST_STEPS[torch.float32] else widest(x)
+
+
 def inverse_sqrt(a: Tensor, iterations: int) -> Tensor:
     """Approximate ``A^(-1/2)`` of ``(B, C, C)`` matrices by fifth-order Newton-Schulz steps.
 
     The result is a polynomial in A, so it is finite at any rank, and ``A`` times it approximates ``sqrtm(A)``.
+    Steps beyond those that the dtype can use are skipped.
     """
     if iterations < 1:
         raise ValueError(f"iterations must be at least 1, or None for the exact root; got {iterations}.")
+    iterations = min(iterations, _MOST_STEPS[a.dtype])
     identity = torch.eye(a.shape[1], dtype=a.dtype, device=a.device)
     # The trace keeps the square in range. The square then gives a far tighter bound on the largest eigenvalue.
     coarse = safe_rsqrt(a.diagonal(dim1=1, dim2=2).sum(1))[:, None, None]
     r = a * coarse**2
     square = _Square.apply(r)
     fine = safe_rsqrt((square * square).sum((1, 2), keepdim=True))
-    square, fine = square * fine, torch.where(fine == 0, 1, fine).sqrt()
-    # Rounding leaves a singular matrix with slightly negative eigenvalues, which would diverge without the ridge.
-    r = torch.addcmul(4 * torch.finfo(a.dtype).eps * identity, r, fine)
-    root = coarse * fine.sqrt()
+    shrink = torch.where(fine == 0, 1, fine).sqrt()
+    r, square, root = r * shrink, square * fine, coarse * shrink.sqrt()
     for done, c in enumerate(_boldness(iterations), 1):
         step = torch.add((1.5 + c) * identity, r, alpha=-0.5 - 2 * c).add_(square, alpha=c)
         root = root * step if done == 1 else matmul(root, step)

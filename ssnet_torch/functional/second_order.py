@@ -9,7 +9,7 @@ import math
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.newton_schulz import inverse_sqrt
+from ssnet_torch.functional.newton_schulz import inverse_sqrt, wide_enough
 from ssnet_torch.functional.normalize import safe_rsqrt
 from ssnet_torch.functional.precision import full_precision, matmul
 from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt, widest
@@ -131,11 +131,11 @@ def second_order_sqrt(x: Tensor, mask: Tensor | None = None, *, iterations: int 
         tensor([[1.8000, 2.4000, 3.2000]])
     """
     x = _factor(x, mask)
+    wide = widest(x) if iterations is None else wide_enough(x, iterations)
     if x.shape[1] < x.shape[2]:
-        if iterations is None:
-            return upper_congruence(x, spectral_sqrt(gram(widest(x).mT), divided=True))
-        return upper_congruence(x, inverse_sqrt(gram(x.mT), iterations))
-    if iterations is None:
-        return upper(spectral_sqrt(gram(widest(x)))).to(x.dtype)
-    moment = gram(x)
-    return upper(matmul(moment, inverse_sqrt(moment, iterations)))
+        g = gram(wide.mT)
+        return upper_congruence(
+            x, spectral_sqrt(g, divided=True) if iterations is None else inverse_sqrt(g, iterations)
+        )
+    a = gram(wide)
+    return upper(spectral_sqrt(a) if iterations is None else matmul(a, inverse_sqrt(a, iterations))).to(x.dtype)
