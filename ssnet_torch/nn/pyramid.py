@@ -101,8 +101,8 @@ class SpatialPyramidMatchKernel(Fittable):
         count, width = self.logits.flatten(1).shape
         order = torch.randperm(len(rows), generator=generator, device=rows.device)
         cells = F.normalize(rows[order.repeat(-(-count // len(rows)))[:count], -width:].clamp(min=0), p=1)
-        # An entry near zero could never grow. A random floor also tells apart the copies of a scarce image.
-        floor = torch.empty_like(cells).uniform_(0.5, 1.5, generator=generator) * (0.2 / width)
+        # Entries near zero hardly grow, so half the mass is spread out; at random, to part copies of one image.
+        floor = torch.empty_like(cells).uniform_(0.5, 1.5, generator=generator) / width
         logits = (cells + floor).log()
         self.logits.copy_((logits - logits.mean(1, keepdim=True)).view_as(self.logits) / _GAIN)
 

@@ -55,7 +55,7 @@ def test_opcheck(chi2, device):
 
 @pytest.mark.triton
 @both_terms
-@pytest.mark.parametrize(("shape", "dtype"), [((66, 67, 3), torch.float32), ((2, 3, 130), torch.float64)])
+@pytest.mark.parametrize(("shape", "dtype"), [((18, 131, 3), torch.float32), ((2, 3, 130), torch.float64)])
 def test_triton_matches_the_broadcast_form(shape, dtype, chi2, triton_device):
     loops = pytest.importorskip("ssnet_torch.kernels.intersection_triton")
     check_values_and_gradient(loops, shape, chi2, dtype, triton_device)
@@ -70,8 +70,8 @@ def test_triton_nan_and_zeros(chi2, triton_device):
 @both_terms
 @pytest.mark.parametrize("pointer", ["*fp32", "*fp64"])
 def test_triton_compiles(pointer, chi2, compile_for_gpu):
-    from ssnet_torch.kernels.intersection_triton import TILE, backward_kernel, forward_kernel
+    from ssnet_torch.kernels.intersection_triton import backward_kernel, forward_kernel
 
     for kernel, pointers in [(forward_kernel, 3), (backward_kernel, 4)]:
-        signature = {name: pointer if i < pointers else "i32" for i, name in enumerate(kernel.arg_names[:-2])}
-        assert "st.global" in compile_for_gpu(kernel, signature, {"CHI2": chi2, "TILE": TILE})
+        signature = {name: pointer if i < pointers else "i32" for i, name in enumerate(kernel.arg_names[:-1])}
+        assert "st.global" in compile_for_gpu(kernel, signature, {"CHI2": chi2})

@@ -91,7 +91,8 @@ def test_fit_starts_from_the_images(count, device):
     maps = torch.randn(6, 8, 4, 4, device=device) ** 3
     layer = SpatialPyramidMatchKernel(8, num_prototypes=count, standardize=False).to(device)
     best = fit(layer, maps.split(2), progress=False)(maps).max(0)
-    assert best.values.min() > 0.8
+    halfway = (spatial_pyramid(maps)[best.indices] + spatial_pyramid(torch.ones_like(maps[:1]))) / 2
+    assert (layer.prototypes() - halfway).abs().sum(1).max() < 0.15
     assert len(best.indices.unique()) == min(count, 6)
     assert len(layer.prototypes().unique(dim=0)) == count
 
