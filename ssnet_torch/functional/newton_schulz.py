@@ -69,8 +69,8 @@ def inverse_sqrt(a: Tensor, iterations: int) -> Tensor:
         raise ValueError(f"iterations must be at least 1, or None for the exact root; got {iterations}.")
     iterations = min(iterations, _MOST_STEPS[a.dtype])
     identity = torch.eye(a.shape[1], dtype=a.dtype, device=a.device)
-    # The trace keeps the square in range. The square then gives a far tighter bound on the largest eigenvalue.
-    coarse = safe_rsqrt(a.diagonal(dim1=1, dim2=2).sum(1))[:, None, None]
+    # The trace only keeps the square in range, and cancels out. The square bounds the largest eigenvalue far better.
+    coarse = safe_rsqrt(a.detach().diagonal(dim1=1, dim2=2).sum(1))[:, None, None]
     r = a * coarse**2
     square = _Square.apply(r)
     fine = safe_rsqrt((square * square).sum((1, 2), keepdim=True))
