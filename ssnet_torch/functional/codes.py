@@ -66,9 +66,11 @@ def pool_codes(index: Tensor, values: Tensor, num_codewords: int, partitions: Pa
         if reduce == "mean":
             result = zeros.scatter_add(1, slots, values).unflatten(1, shape) / sizes.clamp(min=1)
         else:
-            result = zeros.scatter_reduce(1, slots, values, "amax", include_self=False).unflatten(1, shape)
-            # A row that does not use a codeword has a zero there.
-            users = zeros.scatter_add(1, slots, (values != 0).to(values.dtype)).unflatten(1, shape)
+            # Zero values are padding. A row that does not use a codeword has a zero there, which is counted after.
+            used = values != 0
+            result = zeros.scatter_reduce(1, slots, torch.where(used, values, -torch.inf), "amax", include_self=False)
+            users = zeros.scatter_add(1, slots, used.to(values.dtype)).unflatten(1, shape)
+            result = result.unflatten(1, shape)
             result = torch.where(users < sizes, result.relu(), result)
         pooled.append(result[:, 1:])
     return torch.cat(pooled, dim=1) + nan_unless_finite(values)[..., None]

@@ -1,6 +1,6 @@
 """The interface that all encoders share."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -14,8 +14,8 @@ Reduce = Literal["mean", "max"]
 class Encoder(nn.Module):
     """Turns local features into codes of width ``out_features``, singly or pooled over regions."""
 
-    def __init__(self, in_features: int, out_features: int) -> None:
-        super().__init__()
+    def __init__(self, in_features: int, out_features: int, **settings: Any) -> None:
+        super().__init__(**settings)
         self.in_features, self.out_features = in_features, out_features
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -54,7 +54,7 @@ class SparseEncoder(Encoder):
     """An encoder whose code is a few values, one each for some codewords."""
 
     def _pairs(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """``(B, N, T)`` distinct codewords and their values."""
+        """``(B, N, T)`` codewords and their values. Only pairs of value zero may repeat a codeword."""
         raise NotImplementedError
 
     def _encode(self, x: Tensor, mask: Tensor | None) -> Tensor:

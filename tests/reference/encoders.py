@@ -31,6 +31,7 @@ def vlad_codes(x, codebook, assignments):
     return (assignments[..., None] * (x[:, None] - codebook)).flatten(1)
 
 
+@torch.no_grad()
 def llc_codes(x, codebook, neighbors, ridge):
     """Each row's constrained least squares, through its Lagrange system."""
     codes = torch.zeros(len(x), len(codebook), dtype=x.dtype)

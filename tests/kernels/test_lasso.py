@@ -1,0 +1,20 @@
+import pytest
+import torch
+import torch.nn.functional as F
+
+from ssnet_torch.kernels.lasso import lasso, lasso_by_admm
+from tests.functional.test_sparse_code import objective, scikit_learn_codes
+
+
+@pytest.mark.parametrize(("size", "width", "alpha", "shift"), [(5, 20, 0.05, 0), (70, 6, 0.01, 0), (150, 17, 0.15, 2)])
+def test_the_iteration_for_other_devices_reaches_scikit_learns_objective(device, size, width, alpha, shift):
+    x, atoms = F.normalize(torch.randn(30, width) + shift), F.normalize(torch.randn(size, width) + shift)
+    values, index = lasso_by_admm(x.to(device), atoms.to(device), alpha)
+    codes = torch.zeros(30, size).scatter_add(1, index.cpu(), values.cpu())
+    best = objective(x, atoms, scikit_learn_codes(x, atoms, alpha), alpha)
+    assert objective(x, atoms, codes, alpha).sum() < 1.01 * best.sum()
+
+
+def test_opcheck(device):
+    x, atoms = (torch.randn(count, 3, device=device, requires_grad=True) for count in (9, 5))
+    torch.library.opcheck(lasso, (x, atoms, 0.3))
