@@ -17,7 +17,7 @@ def gaussian_mixture(
     generator: torch.Generator,
     *,
     iterations: int = 100,
-    tolerance: float = 1e-3,
+    tolerance: float = 5e-5,
     variance_floor: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Fit ``(K, C)`` means and variances and ``(K,)`` priors to ``(n, C)`` rows, by EM from a k-means start.
@@ -27,7 +27,7 @@ def gaussian_mixture(
         num_components: K.
         generator: Seeds the start.
         iterations: The most steps of EM.
-        tolerance: It stops once a step gains less than this in mean log likelihood.
+        tolerance: It stops once a step gains less than this in log likelihood for each row and feature.
         variance_floor: The least variance. It shrinks with the rows' mean variance where that is under 1.
 
     Example:
@@ -54,7 +54,7 @@ def gaussian_mixture(
         parts = [mixture_statistics(chunk.to(dtype), *mixture, whole_images(chunk, None)) for chunk in chunks]
         counts, sums, total = (torch.cat(part).sum(0).to(rows.dtype) for part in zip(*parts, strict=True))
         mixture = _maximize(mixture[0], counts[0], sums[0], floor)
-        likelihood = float(total) / len(rows)
+        likelihood = float(total) / rows.numel()
         if abs(likelihood - previous) < tolerance:
             break
         previous = likelihood

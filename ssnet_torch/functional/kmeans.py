@@ -84,13 +84,13 @@ def _seed(rows: Tensor, count: int, generator: torch.Generator) -> Tensor:
     tiny = torch.finfo(rows.dtype).tiny
     norms = torch.linalg.vector_norm(rows, dim=1).square()
     weights = torch.ones_like(norms)
-    size = max(8192, 8 * count)
+    size = max(4096, 8 * count)
     if len(rows) > size:
         chance = 1 + norms / (norms.mean() + tiny)
         chosen = torch.multinomial(chance, size, replacement=True, generator=generator)
         rows, norms, weights = rows[chosen], norms[chosen], 1 / chance[chosen]
     columns = rows.T.contiguous()
-    trials = 4 + 2 * int(math.log(count))
+    trials = 4 + int(math.log(count))
     closest = torch.full_like(norms, torch.inf)
     picks: list[Tensor] = []
     for _ in range(count):

@@ -7,15 +7,16 @@ All arrays are contiguous float32.
 from typing import Any
 
 import numpy as np
-from llvmlite import binding, ir
+from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, codegen, config
 from numba.extending import intrinsic
 
 from ssnet_torch.kernels.threads import jit
 
+_FEATURES = codegen.get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
 # A tile of TILE x LANES sums fills three quarters of the vector registers.
-LANES = 64 if binding.get_host_cpu_features().get("avx512f") else 16
+LANES = 64 if "+avx512f" in _FEATURES else 16
 TILE = 6
 BLOCK = 8 * TILE
 _VECTOR = ir.VectorType(ir.FloatType(), LANES)

@@ -60,22 +60,31 @@ class FisherPool(CodebookPool):
         reduce_to: D, the width that cells are reduced to first. It is capped at C.
         num_codewords: K.
         alpha: The exponent of the power normalisation.
+        variance_floor: The least variance that fitting gives a Gaussian, for standardised maps. On CNN features broad
+            Gaussians classify better than the most likely ones.
         trainable: Whether gradients train the reduction and the mixture.
 
     Example:
         >>> import torch
         >>> FisherPool(512)(torch.rand(2, 512, 7, 7)).shape
-        torch.Size([2, 8192])
+        torch.Size([2, 4096])
     """
 
     def __init__(
         self,
         in_channels: int,
         reduce_to: int = 256,
-        num_codewords: int = 16,
+        num_codewords: int = 8,
         *,
         alpha: float = 0.5,
+        variance_floor: float = 3.0,
         trainable: bool = True,
     ) -> None:
-        encoder = FisherVector(min(in_channels, reduce_to), num_codewords, trainable=trainable, random_start=True)
+        encoder = FisherVector(
+            min(in_channels, reduce_to),
+            num_codewords,
+            variance_floor=variance_floor,
+            trainable=trainable,
+            random_start=True,
+        )
         super().__init__(in_channels, encoder, alpha, trainable)

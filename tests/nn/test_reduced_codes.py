@@ -19,7 +19,11 @@ def test_keeps_the_energy_that_dense_pca_keeps(device, kind):
     x = torch.randn(4, 500, 8, device=device) * torch.linspace(0.5, 2, 8, device=device)
     reduced = fit(ReducedCodes(kind(8, 12), 20).to(device), [x], progress=False)
     assert_close(reduced.projection.T @ reduced.projection, torch.eye(20, device=device), atol=1e-4, rtol=0)
-    assert reduced(x).square().sum() > 0.99 * best_energy(reduced.encoder(x).flatten(0, 1), 20)
+    codes = reduced.encoder(x)
+    exact = codes @ reduced.projection
+    assert exact.square().sum() > 0.995 * best_energy(codes.flatten(0, 1), 20)
+    # The only difference is the posteriors under min_share, of which these overlapping Gaussians give many.
+    assert (reduced(x) - exact).norm() < 0.03 * exact.norm()
 
 
 def test_components_of_pooled_codes(device):
