@@ -10,7 +10,7 @@ def _strongest(correlations: np.ndarray) -> int:
     """Where the magnitude is largest. Its bits and its place make one integer, whose maximum vectorises."""
     key = 0
     for k in range(len(correlations)):
-        key = max(key, np.int64(np.float32(abs(correlations[k])).view(np.uint32)) << 32 | k)
+        key = max(key, int(np.float32(abs(correlations[k])).view(np.uint32)) << 32 | k)
     return key & 0xFFFFFFFF
 
 
