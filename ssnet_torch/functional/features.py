@@ -19,6 +19,8 @@ class LocalFeatures:
         scale: ``(B, N)`` int64, the position of each feature's scale among those that were asked for.
         angle: ``(B, N)`` dominant gradient angles in [0, 2 pi).
         color: ``(B, N, 3)`` mean RGB colours in [0, 1].
+        region: ``(B, N)`` int64, the superpixel that each feature lies in, or -1 for a feature left out.
+        weight: ``(B, N)`` saliency in [0, 1].
     """
 
     values: Tensor
@@ -27,6 +29,8 @@ class LocalFeatures:
     scale: Tensor | None = None
     angle: Tensor | None = None
     color: Tensor | None = None
+    region: Tensor | None = None
+    weight: Tensor | None = None
 
     def replace(self, **changes: Tensor) -> "LocalFeatures":
         """A copy with some fields changed."""

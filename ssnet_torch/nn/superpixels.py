@@ -1,0 +1,131 @@
+"""Tie local features to salient superpixels (SSNet Algorithm 1, steps 1-3 and 4.1)."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.images import Images, resize
+from ssnet_torch.functional.regions import quantize, region_sizes, regions_at
+from ssnet_torch.functional.saliency import select_salient
+from ssnet_torch.nn.saliency import GestaltSaliency
+from ssnet_torch.nn.slic import SLIC
+
+Features = LocalFeatures | list[LocalFeatures]
+_CROP_SOURCE_SIDE = 448
+
+
+class Superpixels(nn.Module):
+    """Map images of any sizes to ``(B, size, size)`` superpixel labels and their ``(B, R)`` saliency in [0, 1].
+
+    Args:
+        num_regions: R.
+        size: The side of the square that images are stretched to.
+        slic: Whether regions are superpixels, or else the cells of a regular grid.
+        saliency: Whether regions are scored, or else all get 1.
+        compactness, backend: See :func:`~ssnet_torch.functional.slic`.
+
+    Example:
+        >>> [part.shape for part in Superpixels(16)([torch.rand(3, 50, 70)])]
+        [torch.Size([1, 112, 112]), torch.Size([1, 16])]
+    """
+
+    def __init__(
+        self,
+        num_regions: int = 64,
+        size: int = 112,
+        *,
+        slic: bool = True,
+        saliency: bool = True,
+        compactness: float = 10.0,
+        backend: str = "native",
+    ) -> None:
+        super().__init__()
+        self.num_regions, self.size = num_regions, size
+        self.slic = SLIC(num_regions, compactness, backend) if slic else None
+        self.saliency = GestaltSaliency(num_regions) if saliency else None
+
+    @torch.no_grad()
+    def forward(self, images: Images) -> tuple[Tensor, Tensor]:
+        images = resize(images, (self.size, self.size))
+        labels = self._grid(images) if self.slic is None else self.slic(images)
+        if self.saliency is None:
+            return labels, images.new_ones(images.shape[0], self.num_regions)
+        scores = self.saliency(images, labels)
+        # In a plain image, nothing is less salient than the rest.
+        top = scores.amax(1, keepdim=True)
+        return labels, torch.where(top < 1e-6, 1, scores / top)
+
+    def _grid(self, images: Tensor) -> Tensor:
+        side = math.isqrt(self.num_regions)
+        cell = quantize((torch.arange(self.size, device=images.device) + 0.5) / self.size, side)
+        return (cell[:, None] * side + cell).expand(images.shape[0], -1, -1)
+
+
+class SalientFeatures(nn.Module):
+    """Extract local features, and give each its superpixel as ``region`` and that one's saliency as ``weight``.
+
+    Args:
+        extractor: From images to ``LocalFeatures``, or to a list of them.
+        superpixels: Finds and scores the regions.
+        ratio: The share of the superpixels, the most salient, whose features are kept (Eq. 33).
+        crop_size: If given, the extractor is run on the box around each kept superpixel, stretched to this side, as
+            in the paper, instead of once on the whole image. Positions are then relative to the box.
+
+    Example:
+        >>> from ssnet_torch.nn.dense_sift import DenseSIFT
+        >>> SalientFeatures(DenseSIFT(), Superpixels(16))(torch.rand(2, 3, 32, 48)).region.shape
+        torch.Size([2, 89])
+    """
+
+    def __init__(
+        self, extractor: nn.Module, superpixels: Superpixels, ratio: float = 1.0, crop_size: int | None = None
+    ) -> None:
+        super().__init__()
+        if not 0 < ratio <= 1:
+            raise ValueError(f"The ratio of salient regions must lie in (0, 1], got {ratio}.")
+        self.extractor, self.superpixels, self.crop_size = extractor, superpixels, crop_size
+        self.ratio = 1.0 if superpixels.saliency is None else ratio
+
+    def forward(self, images: Images) -> Features:
+        labels, scores = self.superpixels(images)
+        kept = None
+        if self.ratio < 1 or self.crop_size:
+            kept = select_salient(scores, region_sizes(labels.flatten(1), scores.shape[1]) > 0, self.ratio)
+        if self.crop_size:
+            count = max(1, math.ceil(self.ratio * scores.shape[1]))
+            chosen = kept.int().argsort(dim=1, descending=True, stable=True)[:, :count]  # type: ignore[union-attr]
+            images = _crop_regions(
+                resize(images, (_CROP_SOURCE_SIDE, _CROP_SOURCE_SIDE)), labels, chosen, self.crop_size
+            )
+
+        def place(features: LocalFeatures) -> LocalFeatures:
+            if self.crop_size:
+                region = chosen.repeat_interleave(features.mask.shape[1], dim=1)
+                joined = {
+                    name: part.unflatten(0, chosen.shape).flatten(1, 2) for name, part in features.tensors().items()
+                }
+                features = LocalFeatures(**joined)
+            else:
+                region = regions_at(labels, features.xy)
+            mask = features.mask if kept is None else features.mask & kept.gather(1, region)
+            return features.replace(mask=mask, region=torch.where(mask, region, -1), weight=scores.gather(1, region))
+
+        features = self.extractor(images)
+        return [place(layer) for layer in features] if isinstance(features, list) else place(features)
+
+
+def _crop_regions(images: Tensor, labels: Tensor, chosen: Tensor, side: int) -> Tensor:
+    """The ``(B * S, 3, side, side)`` boxes around the ``(B, S)`` chosen regions."""
+    inside = labels[:, None] == chosen[..., None, None]
+    steps = (torch.arange(side, device=images.device, dtype=images.dtype) + 0.5) / side
+
+    def span(used: Tensor) -> Tensor:
+        start, stop = used.int().argmax(2, keepdim=True), used.shape[2] - used.flip(2).int().argmax(2, keepdim=True)
+        return 2 * (start + steps * (stop - start)) / used.shape[2] - 1
+
+    grid = torch.stack(torch.broadcast_tensors(span(inside.any(2))[:, :, None], span(inside.any(3))[..., None]), dim=-1)
+    crops = F.grid_sample(images, grid.flatten(1, 2), padding_mode="border", align_corners=False)
+    return crops.unflatten(2, (-1, side)).transpose(1, 2).flatten(0, 1)
