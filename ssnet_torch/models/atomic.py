@@ -1,10 +1,12 @@
 """Write a file so that a crash leaves either the old one or the new one, whole."""
 
 import contextlib
+import json
 import os
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 
 @contextlib.contextmanager
@@ -26,3 +28,9 @@ def atomic_path(path: str | os.PathLike[str], *, durable: bool = True) -> Iterat
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_json(path: str | os.PathLike[str], content: Any) -> None:
+    """Make or replace a JSON file."""
+    with atomic_path(path) as partial:
+        partial.write_text(json.dumps(content, indent=2) + "\n")

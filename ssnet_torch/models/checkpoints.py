@@ -1,0 +1,129 @@
+"""Save and load models. A checkpoint holds all that is needed to build its model again, offline."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ssnet_torch.models.atomic import atomic_path
+from ssnet_torch.models.backbones import create_network
+from ssnet_torch.models.model import ImageModel
+from ssnet_torch.models.registry import create_model, plain_settings
+from ssnet_torch.models.replace import PooledClassifier, replace_head
+
+FORMAT_VERSION = 1
+RECORD = "ssnet_torch"
+# Lightning's checkpoints name the weights so, after ClassifierModule.model; save() does the same.
+_PREFIX = "model."
+_PREPROCESSING = ("mean", "std", "input_size", "interpolation", "crop_pct", "crop_mode")
+
+Model = ImageModel | PooledClassifier
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write a model from ``create_model`` or ``replace_head``, with its ``classes``. The file is replaced atomically.
+
+    Example:
+        >>> import tempfile
+        >>> path = Path(tempfile.mkdtemp(), "model.ckpt")
+        >>> save(create_model("gap", "resnet18", num_classes=2, pretrained=False), path)
+        >>> load(path).classes
+        ['0', '1']
+    """
+    model = getattr(model, "_orig_mod", model)  # The model inside torch.compile's wrapper.
+    if not isinstance(model, Model):
+        raise ValueError(f"save takes a model from create_model or replace_head, got {type(model).__name__}.")
+    checkpoint = {RECORD: record_of(model), "state_dict": model.state_dict(prefix=_PREFIX)}
+    with atomic_path(path) as partial:
+        torch.save(checkpoint, partial)
+
+
+def load(path: str | os.PathLike[str], backbone: nn.Module | None = None, pool: nn.Module | None = None) -> Model:
+    """Read what :func:`save` or ``ssnet fit`` wrote, offline and without running code from the file.
+
+    Args:
+        path: The checkpoint.
+        backbone: The network again, if the model was built on one that cannot be made from a name.
+        pool: The pool again, if ``replace_head`` was given one as a module.
+
+    Returns:
+        The model, on the CPU and in eval mode, with its ``classes``.
+    """
+    checkpoint = read_checkpoint(path)
+    model = rebuild(checkpoint[RECORD], backbone, pool)
+    state = {key.removeprefix(_PREFIX): value for key, value in checkpoint["state_dict"].items()}
+    if any(value.dtype == torch.float64 for value in state.values() if value.ndim > 1):
+        model.double()
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"The weights in {path} do not fit the model: {str(error)[:400]}") from error
+    return model.eval()
+
+
+def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """The contents of a checkpoint, once it is sure that this version can use them."""
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"No such checkpoint: {path}")
+    try:
+        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # A damaged file can fail in the zip reader, the unpickler or anything that they call.
+        raise ValueError(f"{path} is damaged, or is not a checkpoint ({type(error).__name__}).") from error
+    record_in(checkpoint, str(path))
+    return checkpoint
+
+
+def record_in(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
+    """What :func:`record_of` put in a checkpoint, if this version can read it."""
+    if not isinstance(checkpoint, dict) or RECORD not in checkpoint:
+        raise ValueError(f"{name} was not written by ssnet_torch.save or ssnet fit.")
+    if (version := checkpoint[RECORD]["format_version"]) > FORMAT_VERSION:
+        raise ValueError(
+            f"{name} has format version {version}, and this ssnet_torch reads up to {FORMAT_VERSION}: upgrade it."
+        )
+    return checkpoint[RECORD]
+
+
+def check_same_model(record: dict[str, Any], model: Model) -> None:
+    """Refuse to give a model the weights of one with other settings, even where their shapes agree."""
+    saved, own = (
+        {**part.get("settings", {}), **part, "settings": None} for part in (record["blueprint"], model.blueprint)
+    )
+    if changed := [f"{key} is {own.get(key)!r}, not {saved[key]!r}" for key in saved if saved[key] != own.get(key)]:
+        raise ValueError(f"The model differs from the checkpoint's: {'; '.join(changed)}. Use its run's settings.")
+
+
+def record_of(model: nn.Module) -> dict[str, Any]:
+    """All that a checkpoint holds besides the weights, as plain values."""
+    record = {"format_version": FORMAT_VERSION, "blueprint": getattr(model, "blueprint", None)}
+    if isinstance(model, Model):
+        if len(model.classes) != model.num_classes:
+            raise ValueError(f"The model has {model.num_classes} classes, but {len(model.classes)} names for them.")
+        record |= {"classes": [str(name) for name in model.classes], "multilabel": bool(model.multilabel)}
+    if isinstance(model, PooledClassifier):
+        record["preprocessing"] = {key: value for key, value in model.pretrained_cfg.items() if key in _PREPROCESSING}
+    return plain_settings(record)
+
+
+def rebuild(record: dict[str, Any], backbone: nn.Module | None = None, pool: nn.Module | None = None) -> Model:
+    """The model that a record describes, without its weights."""
+    blueprint = record["blueprint"]
+    if blueprint is None:
+        raise ValueError("This checkpoint holds a module of your own: use ClassifierModule.load_from_checkpoint.")
+    source = blueprint.get("backbone", "") if backbone is None else backbone
+    if source is None:
+        raise ValueError("This model was built on a network of your own: pass it again, as load(path, backbone=...).")
+    settings, model = blueprint.get("settings", {}), None
+    if "recipe" in blueprint:
+        model = create_model(blueprint["recipe"], source, blueprint["num_classes"], pretrained=False, **settings)
+    elif pool is None and blueprint["pool"] is None:
+        raise ValueError("This model was built with a pool given as a module: pass it again, as load(path, pool=...).")
+    else:
+        network = create_network(source, pretrained=False) if isinstance(source, str) else source
+        model = replace_head(network, blueprint["pool"] or pool, blueprint["num_classes"], **settings)
+        saved = record["preprocessing"]
+        model.pretrained_cfg.update({key: tuple(v) if isinstance(v, list) else v for key, v in saved.items()})
+    model.classes, model.multilabel = record["classes"], record["multilabel"]
+    return model

@@ -1,0 +1,217 @@
+"""Fit the stages of a module that learn from data, and solve its head."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from tqdm.auto import tqdm
+
+from ssnet_torch.functional.precision import widen
+from ssnet_torch.models.heads import Head, KernelHead, solve_head
+from ssnet_torch.models.ranks import gather, gather_steps, on_first_rank, rank_and_size
+from ssnet_torch.models.sampling import RowSample
+from ssnet_torch.nn.fittable import Fittable
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class _Reached(Exception):
+    """Ends a forward pass at the module whose input is wanted."""
+
+    def __init__(self, module: nn.Module, *inputs: Any) -> None:
+        self.module, self.inputs = module, inputs
+
+
+def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False, progress: bool = True) -> M:
+    """Fit every stage of a module that learns from data, in order and in eval mode; with labels, solve its head too.
+
+    The head is the linear layer (or SVM) that gives the module's output. Its regularisation is chosen by
+    cross-validation, and it is scaled so that its outputs are sound logits. In a distributed run every rank calls this
+    with its own share of the data, and all end with the same values.
+
+    Args:
+        module: A model from ``create_model`` or ``replace_head``, a pool, or any module that holds our stages.
+        batches: Inputs or ``(inputs, labels)``, read once for each stage. Labels are ``(B,)`` class indices, or
+            ``(B, K)`` zeros and ones for multi-label data.
+        seed: Decides which rows are sampled and where the codebooks start.
+        refit: Whether to fit again the stages that are already fitted.
+        progress: Whether to show progress bars.
+
+    Returns:
+        The module, in the mode that it was in.
+
+    Example:
+        >>> from ssnet_torch.nn.pca import PCA
+        >>> fit(PCA(8, 2), [torch.randn(4, 10, 8)], progress=False).is_fitted
+        True
+    """
+    if isinstance(batches, Iterator):
+        raise ValueError("fit reads the batches several times: pass a DataLoader or a list, not a generator.")
+    if isinstance(batches, Tensor):
+        raise ValueError("fit takes batches, not one tensor: pass [inputs], [(inputs, labels)] or a DataLoader.")
+    fit_stages(module, batches, seed=seed, refit=refit, progress=progress)
+    fit_head(module, batches, progress=progress)
+    return module
+
+
+def fit_stages(module: nn.Module, batches: Iterable[Any], *, seed: int, refit: bool = False, progress: bool) -> None:
+    """Fit each ``Fittable`` in the order that the forward pass reaches them, with one pass over the batches each."""
+    pending = [stage for stage in module.modules() if isinstance(stage, Fittable) and (refit or not stage.is_fitted)]
+    with evaluating(module):
+        while pending and (first := _first_reached(module, batches, pending)) is not None:
+            stage = pending.pop(first)
+            sample = RowSample(stage.max_samples, seed)
+            with _stopping_at([stage]):
+                for batch in show_progress(batches, f"Fitting {type(stage).__name__}", progress):
+                    if reached := _run_until_stopped(module, batch):
+                        sample.add(*reached.inputs)
+            rows = sample.rows().to(stage.fitted.device)
+            _solve_once(stage, lambda stage=stage, rows=rows: stage.fit(rows, seed) and None)
+
+
+def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tuple[Tensor, Tensor] | None:
+    """Solve the head, if there is one and the batches have labels. Returns cross-validated logits and their labels."""
+    with evaluating(module):
+        head = _find_head(module, batches)
+        if head is None:
+            return None
+        with _stopping_at([head]), tempfile.TemporaryFile() as file:
+            own = (_head_input(module, batch) for batch in show_progress(batches, "Describing images", progress))
+            labels = []
+            for step in gather_steps(own):
+                # Ranks take the images in turn, so interleaving their rows restores a single process's order.
+                order = torch.cat([torch.arange(len(part[1])) for part in step]).argsort(stable=True)
+                rows, step_labels = (torch.cat(column)[order] for column in zip(*step, strict=True))
+                labels.append(step_labels)
+                if rank_and_size()[0] == 0:
+                    file.write(rows.numpy().data)
+            file.flush()
+
+            def solve() -> tuple[Tensor, Tensor]:
+                descriptors = np.memmap(file, rows.numpy().dtype, mode="c").reshape(-1, head.in_features)
+                return solve_head(head, torch.from_numpy(descriptors), torch.cat(labels))
+
+            return _solve_once(head, solve)
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradients, after which every submodule is back in the mode that it had."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def show_progress(items: Iterable[Any], title: str, wanted: bool) -> Iterable[Any]:
+    """A progress bar on the first rank, which appears only if the work takes a while."""
+    return tqdm(items, title, leave=False, delay=0.5, mininterval=0.5, disable=not wanted or rank_and_size()[0] > 0)
+
+
+def to_device_of(module: nn.Module, inputs: Any) -> Any:
+    """Move a tensor, or a list or dataclass of them, to the module's device."""
+    device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu), inputs)
+
+
+def _split(batch: Any) -> tuple[Any, Tensor | None]:
+    """Tell ``(inputs, labels)`` from inputs alone, which may be a list of images."""
+    if isinstance(batch, list | tuple):
+        if len(batch) == 2 and (not isinstance(batch[1], Tensor) or batch[1].ndim <= 2):
+            if any(isinstance(label, str) for label in batch[1]):
+                raise ValueError("Labels must be class indices, not names.")
+            return batch[0], torch.as_tensor(batch[1])
+        if len(batch) == 1 and isinstance(batch[0], Tensor) and (batch[0].ndim != 3 or len(batch[0]) not in (1, 3)):
+            return batch[0], None  # How a DataLoader wraps the batches of a TensorDataset.
+    return batch, None
+
+
+@contextlib.contextmanager
+def _stopping_at(modules: Sequence[nn.Module]) -> Iterator[None]:
+    def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
+        raise _Reached(module, *inputs)
+
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            if isinstance(module, Fittable):
+                module.collector = lambda *inputs, stage=module: stop(stage, inputs)  # type: ignore[misc]
+                stack.callback(setattr, module, "collector", None)
+            else:
+                stack.enter_context(module.register_forward_pre_hook(stop))
+        yield
+
+
+def _run_until_stopped(module: nn.Module, batch: Any) -> _Reached | None:
+    try:
+        module(to_device_of(module, _split(batch)[0]))
+    except _Reached as reached:
+        return reached.with_traceback(None)
+    return None
+
+
+def _first_batch(batches: Iterable[Any]) -> Any:
+    batch = next(iter(batches), None)
+    if not any(gather(batch is not None)):
+        raise ValueError("There is nothing to fit to: the batches are empty.")
+    return batch
+
+
+def _agreed(found: int | None) -> int | None:
+    """What the ranks that have data found."""
+    return next((value for value in gather(found) if value is not None), None)
+
+
+def _first_reached(module: nn.Module, batches: Iterable[Any], stages: list[Fittable]) -> int | None:
+    batch = _first_batch(batches)
+    with _stopping_at(stages):
+        reached = None if batch is None else _run_until_stopped(module, batch)
+    return _agreed(None if reached is None else stages.index(reached.module))  # type: ignore[arg-type]
+
+
+def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
+    """The SVM, or else the linear layer whose output is the module's."""
+    heads = [part for part in module.modules() if isinstance(part, nn.Linear | KernelHead)]
+    if not heads:
+        return None
+    inputs, labels = _split(_first_batch(batches))
+    found = None
+    if labels is not None and isinstance(heads[-1], KernelHead):
+        found = len(heads) - 1
+    elif labels is not None:
+        outputs: dict[nn.Module, Tensor] = {}
+        with contextlib.ExitStack() as stack:
+            for head in heads:
+                stack.enter_context(head.register_forward_hook(lambda head, _, y: outputs.__setitem__(head, y)))
+            result = module(to_device_of(module, inputs))
+        found = next((index for index, head in enumerate(heads) if outputs.get(head) is result), None)
+    found = _agreed(found)
+    if found is not None and heads[found].bias is None:
+        raise ValueError("fit can only solve a head that has a bias: give it one, or pass the inputs without labels.")
+    return None if found is None else heads[found]
+
+
+def _head_input(module: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
+    reached, labels = _run_until_stopped(module, batch), _split(batch)[1]
+    if reached is None or labels is None or len(labels) != len(reached.inputs[0]):
+        raise ValueError("Every batch must be (inputs, labels), with one label for each input.")
+    return widen(reached.inputs[0]).cpu(), labels.cpu()
+
+
+def _solve_once(part: nn.Module, solve: Any) -> Any:
+    """Solve on the first rank and copy to the others, since solving on each would let them differ in rounding."""
+    rank, size = rank_and_size()
+    if size == 1:
+        return solve()
+    result, state = on_first_rank(lambda: (solve(), {key: value.cpu() for key, value in part.state_dict().items()}))
+    if rank > 0:
+        part.load_state_dict(state)
+    return result

@@ -1,0 +1,48 @@
+"""Exchange values between the processes of a distributed run. With a single process, each is a plain call."""
+
+import itertools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+
+def rank_and_size() -> tuple[int, int]:
+    """This process's rank, and the number of processes."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's value, on every rank. Tensors in it should be on the CPU."""
+    values = [value] * rank_and_size()[1]
+    if len(values) > 1:
+        dist.all_gather_object(values, value)
+    return values
+
+
+def gather_steps(items: Iterable[T]) -> Iterator[list[T]]:
+    """Each rank's next item, step by step, until all have run out. Ranks may have any number of items."""
+    for item in itertools.chain(items, itertools.repeat(None)):
+        step = [value for value in gather(item) if value is not None]
+        if not step:
+            return
+        yield step
+
+
+def on_first_rank(work: Callable[[], T]) -> T:
+    """Do the work on rank 0 alone. Every rank gets its result or its error, so none is left waiting."""
+    rank, size = rank_and_size()
+    if size == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if rank == 0:
+        try:
+            outcome[0] = work()
+        except Exception as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, src=0)
+    if outcome[1] is not None:
+        raise outcome[1]
+    return outcome[0]

@@ -1,0 +1,132 @@
+"""Recipes that pool a backbone's maps."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ssnet_torch.models.heads import KernelHead, LinearHead
+from ssnet_torch.models.model import Method
+from ssnet_torch.models.pools import create_pool
+from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.nn.cnn_features import CNNFeatures, FeatureMaps, LayerFeatures
+from ssnet_torch.nn.match_kernels import IntersectionKernel
+from ssnet_torch.nn.pca import PCA
+from ssnet_torch.nn.readers import TooFewLayers
+from ssnet_torch.nn.scale_pools import ScaleAverage, ScalePyramids
+from ssnet_torch.nn.sketch import Sketch
+from ssnet_torch.nn.ssnet import WeightedSecondOrder
+from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
+from ssnet_torch.nn.wiring import Branches, Chain, OnValues
+
+_CROP_SIZE = 96
+
+
+def ssnet(
+    network: nn.Module,
+    *,
+    scales: Sequence[int] | None = None,
+    layers: Sequence[int] | None = None,
+    reduce_to: int = 192,
+    superpixels: bool = True,
+    num_segments: int = 64,
+    slic_backend: str = "native",
+    crops: bool = False,
+    saliency: bool = True,
+    saliency_floor: float = 0.5,
+    saliency_ratio: float = 1.0,
+    gmp: bool = True,
+    lambda1: float = 1.0,
+    lambda2: float = 0.1,
+    singles: float = 0.5,
+    coordinates: float = 0.3,
+    second_order: bool = True,
+    mode: str = "sqrt",
+    iterations: int | None = 4,
+    alpha: float = 0.75,
+    out_features: int | None = None,
+    head: str = "ridge",
+) -> Method:
+    """SSNet on each of the backbone's last two stages, with the settings that measure best."""
+    maps = _ssnet_maps(network, scales or ([_CROP_SIZE] if crops else None), layers)
+    regions = Superpixels(num_segments, slic=superpixels, saliency=saliency, backend=slic_backend)
+    weighting = {"gmp": gmp, "lambda1": lambda1, "lambda2": lambda2, "saliency_floor": saliency_floor}
+    pooling = {"second_order": second_order, "mode": mode, "iterations": iterations, "alpha": alpha}
+    settings: dict[str, Any] = weighting | pooling | {"singles": singles, "coordinates": coordinates}
+
+    def branch(channels: int) -> Chain:
+        width = min(channels, reduce_to)
+        return Chain(OnValues(PCA(channels, width)), WeightedSecondOrder(width, num_segments, **settings))
+
+    pool = Branches([branch(channels) for channels in maps.backbone.channels])
+    features = SalientFeatures(maps, regions, saliency_ratio, int(max(maps.scales)) if crops else None)
+    stages = {"features": features, "pool": pool}
+    return Method(stages | compact(pool.out_features, out_features), partial(LinearHead, solver=head))
+
+
+def gap(network: nn.Module, *, scales: Sequence[int] | None = None, alpha: float = 0.5, head: str = "ridge") -> Method:
+    """The usual baseline: average pooling of the last map, at the backbone's usual size."""
+    return _average(LayerFeatures(Backbone(network), scales), alpha, head)
+
+
+def gap_matched(
+    network: nn.Module,
+    *,
+    scales: Sequence[int] | None = None,
+    layers: Sequence[int] | None = None,
+    alpha: float = 0.5,
+    head: str = "ridge",
+) -> Method:
+    """The fair baseline: average pooling of each of the maps that ``ssnet`` sees, concatenated."""
+    return _average(_ssnet_maps(network, scales, layers), alpha, head)
+
+
+def dspmk(
+    network: nn.Module,
+    *,
+    scales: Sequence[float] = (1.0,),
+    layers: Sequence[int] = (-1,),
+    max_side: int = 640,
+    levels: int = 3,
+    signed: bool = False,
+    head: str = "svm",
+) -> Method:
+    """The deep spatial pyramid match kernel, on images at their own size; several ``scales`` average their kernels."""
+    features = CNNFeatures(network, scales, layers, max_side=max_side)
+    pool = ScalePyramids(features.out_features, len(features.scales), levels, signed)
+    make_head = partial(KernelHead, IntersectionKernel()) if head == "svm" else partial(LinearHead, solver=head)
+    return Method({"features": features, "pool": pool}, make_head)
+
+
+def drop_in(
+    network: nn.Module,
+    *,
+    pool: str = "second_order",
+    pool_settings: dict[str, Any] | None = None,
+    size: int | None = None,
+    head: str = "ridge",
+) -> Method:
+    """The backbone's last map under one of the drop-in pools: ``replace_head`` as a recipe."""
+    maps = FeatureMaps(Backbone(network), size)
+    layer = create_pool(pool, maps.backbone.channels[0], **(pool_settings or {}))
+    return Method({"features": maps, "pool": layer}, partial(LinearHead, solver=head))
+
+
+def compact(width: int, out_features: int | None) -> dict[str, nn.Module]:
+    """The stage, if any, that sketches a descriptor down to ``out_features``."""
+    return {} if out_features is None or out_features >= width else {"sketch": Sketch(width, out_features)}
+
+
+def _ssnet_maps(network: nn.Module, scales: Sequence[int] | None, layers: Sequence[int] | None) -> LayerFeatures:
+    """By default the last two stages at 224 and 448 pixels, or as much of that as the backbone offers."""
+    try:
+        backbone = Backbone(network, layers or (-2, -1))
+    except TooFewLayers:
+        backbone = Backbone(network, layers or (-1,))
+    return LayerFeatures(backbone, scales or (None if backbone.fixed_size else (224, 448)))
+
+
+def _average(maps: LayerFeatures, alpha: float, head: str) -> Method:
+    pool = Branches([ScaleAverage(channels, len(maps.scales), alpha) for channels in maps.backbone.channels])
+    return Method({"features": maps, "pool": pool}, partial(LinearHead, solver=head))

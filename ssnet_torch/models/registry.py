@@ -1,0 +1,103 @@
+"""Whole methods by name."""
+
+import difflib
+import inspect
+import json
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ssnet_torch.models.backbones import DEFAULT_BACKBONE, create_network, network_name
+from ssnet_torch.models.model import ImageModel, Method
+from ssnet_torch.models.recipes import RECIPES
+
+# A head for this many values already takes 4 GB for a thousand classes.
+MAX_DESCRIPTOR = 2**20
+
+
+def list_recipes() -> list[str]:
+    """The names that :func:`create_model` takes.
+
+    Example:
+        >>> "ssnet" in list_recipes()
+        True
+    """
+    return list(RECIPES)
+
+
+def recipe_settings(recipe: str) -> dict[str, Any]:
+    """A recipe's settings, with their defaults.
+
+    Example:
+        >>> recipe_settings("gap")["head"]
+        'ridge'
+    """
+    parameters = inspect.signature(_find(recipe)).parameters.values()
+    return {parameter.name: parameter.default for parameter in parameters if parameter.kind is parameter.KEYWORD_ONLY}
+
+
+def create_model(
+    recipe: str = "ssnet",
+    backbone: str | nn.Module | None = None,
+    num_classes: int = 0,
+    pretrained: bool = True,
+    **settings: Any,
+) -> ImageModel:
+    """Build a model from images to logits or descriptors, in eval mode. Pass it to :func:`ssnet_torch.fit` next.
+
+    Args:
+        recipe: One of :func:`list_recipes`.
+        backbone: A timm name, ``"torchvision/NAME"``, or a network: a timm or torchvision classifier, or any module
+            that returns feature maps. By default the recipe's own. Recipes on hand-made features ignore it.
+        num_classes: K, or 0 for a model that gives descriptors.
+        pretrained: Whether a named backbone loads its published weights.
+        **settings: Any of :func:`recipe_settings`.
+
+    Example:
+        >>> model = create_model("gap", "resnet18", num_classes=5, pretrained=False)
+        >>> model([torch.rand(3, 40, 60), torch.rand(3, 90, 70)]).shape
+        torch.Size([2, 5])
+    """
+    build, defaults = _find(recipe), recipe_settings(recipe)
+    if unknown := [name for name in settings if name not in defaults]:
+        raise ValueError(f"The recipe {recipe} has no setting {unknown[0]!r}. It has {', '.join(defaults)}.")
+    if num_classes < 0:
+        raise ValueError(f"num_classes must be 0 or more, got {num_classes}.")
+    # Defaults are recorded too, so that a checkpoint outlives a change to them.
+    settings = plain_settings(defaults | settings)
+    blueprint: dict[str, Any] = {"recipe": recipe, "num_classes": num_classes, "settings": settings}
+    networks = []
+    if "network" in inspect.signature(build).parameters:
+        backbone = getattr(build, "default_backbone", DEFAULT_BACKBONE) if backbone is None else backbone
+        networks = [create_network(backbone, pretrained) if isinstance(backbone, str) else backbone]
+        blueprint["backbone"] = backbone if isinstance(backbone, str) else network_name(backbone)
+    method = build(*networks, **settings)
+    width = [*method.stages.values()][-1].out_features
+    if isinstance(width, int) and width > MAX_DESCRIPTOR:
+        narrowing = [name for name in ("reduce_to", "out_features", "num_codewords", "levels") if name in defaults]
+        raise ValueError(
+            f"A descriptor of {width:,} values is past the limit of {MAX_DESCRIPTOR:,}: "
+            f"lower {' or '.join(narrowing) or 'its width'}."
+        )
+    like = next((tensor for network in networks for tensor in network.parameters()), torch.zeros(()))
+    return ImageModel(method, num_classes, blueprint).to(like.device).eval()
+
+
+def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings as the numbers, text, lists and dicts that a checkpoint can hold without running code."""
+
+    def plain(value: Any) -> Any:
+        if not hasattr(value, "tolist"):
+            raise ValueError(f"Settings must be numbers, text, or lists or dicts of them, got {type(value).__name__}.")
+        return value.tolist()
+
+    return json.loads(json.dumps(settings, default=plain))
+
+
+def _find(recipe: str) -> Callable[..., Method]:
+    if recipe not in RECIPES:
+        close = "".join(f" Did you mean {name}?" for name in difflib.get_close_matches(str(recipe), RECIPES, n=1))
+        raise ValueError(f"Unknown recipe {recipe!r}.{close} The recipes are {', '.join(RECIPES)}.")
+    return RECIPES[recipe]
