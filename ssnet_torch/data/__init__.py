@@ -1,9 +1,12 @@
 """Reading images, folders and manifests; splits; the feature cache."""
 
-from ssnet_torch.data.datasets import ImageSet, collate, open_data
+from ssnet_torch.data.cache import cached_features
+from ssnet_torch.data.datasets import ImageSet, collate
 from ssnet_torch.data.folders import list_images
 from ssnet_torch.data.images import UnreadableImage, as_image, find_unreadable, read_image
+from ssnet_torch.data.loading import image_loader
 from ssnet_torch.data.manifests import read_manifest
+from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import hold_out, k_folds, split_per_class
 from ssnet_torch.data.tables import write_csv
 
@@ -11,9 +14,11 @@ __all__ = [
     "ImageSet",
     "UnreadableImage",
     "as_image",
+    "cached_features",
     "collate",
     "find_unreadable",
     "hold_out",
+    "image_loader",
     "k_folds",
     "list_images",
     "open_data",

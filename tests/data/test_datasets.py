@@ -38,10 +38,10 @@ def test_labels_are_matched_by_name_across_splits(tmp_path):
 def test_data_unfit_for_training_still_serves_a_trained_model(tmp_path, sizes, message):
     with pytest.raises(ValueError, match=message):
         open_data(make(tmp_path, sizes))
-    for images in open_data(tmp_path, classes=["fly", "bee", "ant"]).values():
+    for images in (part.with_classes(["fly", "bee", "ant"]) for part in open_data(tmp_path).values()):
         assert [images.classes[i] for i in images.labels] == [name.split("/")[-2] for name in images.names]
     with pytest.raises(ValueError, match="Unknown class 'ant'"):
-        open_data(tmp_path, classes=["bee", "fly"])
+        open_data(tmp_path)["train"].with_classes(["bee", "fly"])
 
 
 @pytest.mark.parametrize("source", [lambda root: root, ImageFolder])
@@ -69,8 +69,10 @@ def test_manifests(tmp_path):
     splits = open_data(manifest("b,train", "a|b,train", "a,train", ",train", "b,test"))
     assert splits["train"].labels.tolist() == [[0, 1], [1, 1], [1, 0], [0, 0]]
     assert splits["test"].multilabel and splits["test"].labels.tolist() == [[0, 1]]
-    assert open_data(manifest("b,test"), classes=["a", "b"])["test"].labels.tolist() == [1]
-    assert open_data(manifest("b,test"), classes=["a", "b"], multilabel=True)["test"].labels.tolist() == [[0, 1]]
+    assert open_data(manifest("b,test"), training=False)["test"].with_classes(["a", "b"]).labels.tolist() == [1]
+    assert open_data(manifest("b,test"), training=False)["test"].with_classes(["a", "b"], True).labels.tolist() == [
+        [0, 1]
+    ]
     with pytest.raises(ValueError, match=r"line 3: .* no label"):
         open_data(manifest("a,train", ",train"))
 

@@ -1,0 +1,118 @@
+"""A disk cache of backbone maps, so that repeats and sweeps do not run the backbone again."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from ssnet_torch.models.atomic import atomic_path
+from ssnet_torch.models.fitting import evaluating
+from ssnet_torch.nn.backbone import Backbone
+
+_SUFFIX = ".ssnet-maps"
+_KEEP_FREE = 5e9
+
+
+def default_folder() -> Path:
+    """``$SSNET_CACHE``, or else ``ssnet_torch`` in the user's cache folder."""
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("SSNET_CACHE") or Path(home, "ssnet_torch"))
+
+
+@contextlib.contextmanager
+def cached_features(model: nn.Module, folder: str | os.PathLike[str] | bool = True) -> Iterator[None]:
+    """Within this block, the model's backbone keeps its maps on disk whenever it runs in eval mode without gradients.
+
+    An entry is named by the backbone's weights and the pixels that it is given, so a changed image, weight or setting
+    never meets a stale one. The cache holds ``$SSNET_CACHE_GB`` gigabytes, 20 by default.
+
+    Args:
+        model: Any module. Its backbone's weights must not change inside the block.
+        folder: Where to keep the maps; True for :func:`default_folder`, and False for no cache.
+    """
+    with contextlib.ExitStack() as stack:
+        for backbone in model.modules():
+            if isinstance(backbone, Backbone) and folder is not False:
+                stack.callback(setattr, backbone, "cache", backbone.cache)
+                backbone.cache = _MapCache(default_folder() if folder is True else Path(folder), _fingerprint(backbone))
+        yield
+
+
+def _digest(text: str, *tensors: Tensor) -> str:
+    digest = hashlib.sha256(text.encode())
+    for tensor in tensors:
+        digest.update(f"{tensor.dtype}{tensor.shape}".encode())
+        digest.update(tensor.detach().cpu().contiguous().flatten().view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
+def _fingerprint(backbone: Backbone) -> str:
+    tensors = list(backbone.state_dict().values())
+    if backbone.family == "own":
+        # What its forward does is known only by running it.
+        probe = torch.randn(1, 3, backbone.usual_size, backbone.usual_size, generator=torch.Generator().manual_seed(0))
+        with evaluating(backbone):
+            tensors += backbone(probe.to(backbone.mean))
+    return _digest(f"{backbone}{backbone.layers}", *tensors)
+
+
+class _MapCache:
+    def __init__(self, folder: Path, fingerprint: str) -> None:
+        self.folder, self.fingerprint = folder, fingerprint
+        self.room = 0.0
+        with contextlib.suppress(OSError):
+            self.room = self._make_room(float(os.environ.get("SSNET_CACHE_GB", 20)) * 1e9)
+
+    def __call__(self, compute: Callable[[Tensor], list[Tensor]], x: Tensor) -> list[Tensor]:
+        kind = x.device.type
+        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        names = [_digest(f"{self.fingerprint}{kind}{precision}", image) for image in x.cpu()]
+        paths = [self.folder / name[:2] / (name + _SUFFIX) for name in names]
+        found = [self._read(path, x.device) for path in paths]
+        missing = [index for index, maps in enumerate(found) if not maps]
+        if len(missing) == len(x):
+            computed = compute(x)
+        elif missing:
+            computed = compute(x[missing])
+        for row, index in enumerate(missing):
+            found[index] = [maps[row] for maps in computed]
+            self._write(paths[index], found[index])
+        return [torch.stack(maps) for maps in zip(*found, strict=True)] if found else computed
+
+    def _read(self, path: Path, device: torch.device) -> list[Tensor]:
+        try:
+            stored = load_file(path)
+            os.utime(path)
+        except (OSError, SafetensorError):
+            return []
+        return [stored[str(layer)].to(device) for layer in range(len(stored))]
+
+    def _write(self, path: Path, maps: list[Tensor]) -> None:
+        # A full cache keeps what it has. Evicting during a pass would drop each entry just before it is needed again.
+        self.room -= sum(map_.nbytes for map_ in maps)
+        if self.room >= 0:
+            with contextlib.suppress(OSError, SafetensorError), atomic_path(path, durable=False) as partial:
+                save_file({str(layer): map_.contiguous().cpu() for layer, map_ in enumerate(maps)}, partial)
+
+    def _make_room(self, limit: float) -> float:
+        """Drop the entries used longest ago until a fifth of the limit is free, and return the bytes left."""
+        self.folder.mkdir(parents=True, exist_ok=True)
+        entries = []
+        for path in self.folder.glob(f"??/*{_SUFFIX}"):
+            with contextlib.suppress(FileNotFoundError):  # Another run may be evicting too.
+                status = path.stat()
+                entries.append((status.st_mtime, status.st_size, path))
+        used = sum(size for _, size, _ in entries)
+        for _, size, path in sorted(entries):
+            if used <= 0.8 * limit:
+                break
+            path.unlink(missing_ok=True)
+            used -= size
+        return min(limit - used, shutil.disk_usage(self.folder).free - _KEEP_FREE)

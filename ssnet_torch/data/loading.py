@@ -1,0 +1,33 @@
+"""Batches of images, in order and shared out among ranks."""
+
+import os
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from ssnet_torch.data.datasets import ImageSet, collate
+from ssnet_torch.models.ranks import rank_and_size
+
+
+def default_workers() -> int:
+    """Loader workers that keep a GPU fed. On the CPU they would only take cores from the model."""
+    return min(8, (os.cpu_count() or 1) // torch.cuda.device_count()) if torch.cuda.is_available() else 0
+
+
+def image_loader(images: Dataset, batch_size: int, num_workers: int | None = None, **options: Any) -> DataLoader:
+    """A loader of ``(list of images, labels)``."""
+    workers = default_workers() if num_workers is None else num_workers
+    options = {"collate_fn": collate, "pin_memory": torch.cuda.is_available()} | options
+    return DataLoader(images, batch_size, num_workers=workers, **options)
+
+
+def own_share(images: ImageSet) -> ImageSet:
+    """This rank's images, when the ranks take them in turn. None is repeated to even out the shares."""
+    rank, size = rank_and_size()
+    return images.subset(range(rank, len(images), size))
+
+
+def at_most(images: ImageSet, count: int, seed: int) -> ImageSet:
+    """A seeded sample of the images, in their order."""
+    return images.subset(torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))[:count].sort()[0])

@@ -1,0 +1,208 @@
+"""The LightningModule that fits, fine-tunes and tests any classifier."""
+
+from typing import Any
+
+import pytorch_lightning as pl
+import torch
+from torch import Tensor, nn
+
+from ssnet_torch.models.checkpoints import RECORD, Model, check_same_model, rebuild, record_in, record_of
+from ssnet_torch.models.fitting import fit_head, fit_stages
+from ssnet_torch.models.inputs import prepare
+from ssnet_torch.models.registry import create_model, plain_settings
+from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.training.datamodule import ImageDataModule
+from ssnet_torch.training.metrics import classification_loss, classification_metrics, probabilities
+from ssnet_torch.training.optimizers import fine_tuning_optimizer, warm_cosine
+from ssnet_torch.training.solving import fit_to_images
+from ssnet_torch.training.tally import Tally
+
+
+class ClassifierModule(pl.LightningModule):
+    """Fit a model's stages and solve its head; then, with ``finetune``, train all of it by gradient steps.
+
+    It logs ``loss``, ``accuracy``, ``mean_class_accuracy``, ``map`` and the count of ``images``, each after ``val_``
+    or ``test_``.
+
+    Args:
+        recipe: One of ``ssnet_torch.list_recipes()``. From Python, also any module from images to logits.
+        backbone: A timm name, or ``torchvision/NAME``. By default the recipe's own.
+        settings: The recipe's settings.
+        pretrained: Whether the backbone loads its published weights.
+        num_classes: Needed only when the data is not an ``ImageDataModule``.
+        finetune: Whether to go on to train end to end. By default a recipe stays frozen and a module is trained.
+        lr: The learning rate of the head.
+        backbone_lr: The learning rate of the backbone and the fitted stages.
+        weight_decay: AdamW's.
+        label_smoothing: Of the training loss.
+        freeze_epochs: Epochs at the start in which the backbone stays as it is.
+        freeze_norm: Whether BatchNorm keeps the statistics that the stages and the head were fitted under. By default
+            it does in a recipe with a pretrained backbone.
+        cache: Where a frozen backbone's maps are kept: a folder, true for the usual one, or false for nowhere.
+        seed: Decides which rows the stages are fitted to, and where codebooks start.
+    """
+
+    model: nn.Module
+
+    def __init__(
+        self,
+        recipe: Any = "ssnet",
+        backbone: str | None = None,
+        settings: dict[str, Any] | None = None,
+        pretrained: bool = True,
+        num_classes: int | None = None,
+        finetune: bool | None = None,
+        lr: float = 1e-4,
+        backbone_lr: float = 3e-5,
+        weight_decay: float = 0.01,
+        label_smoothing: float = 0.0,
+        freeze_epochs: int = 0,
+        freeze_norm: bool | None = None,
+        cache: bool | str = True,
+        seed: int = 0,
+    ) -> None:
+        super().__init__()
+        given = isinstance(recipe, nn.Module)
+        self.save_hyperparameters(ignore=["recipe", "cache"] if given else ["cache"], logger=False)
+        self.hparams.update(plain_settings(dict(self.hparams)))
+        self.finetune = given if finetune is None else finetune
+        self.freeze_norm = (pretrained and not given) if freeze_norm is None else freeze_norm
+        self.cache, self.solved = cache, False
+        self.cross_validation: dict[str, float] = {}
+        self._tally = Tally(None)
+        if given:
+            self.model = recipe
+
+    def forward(self, images: Any) -> Tensor:
+        return self.model(prepare(self.model, images))
+
+    def setup(self, stage: str) -> None:
+        data = self._data
+        if stage == "fit" and not hasattr(self, "model"):
+            count = len(data.classes) if data and data.classes else self.hparams["num_classes"]
+            if not count:
+                raise ValueError("Give ClassifierModule num_classes, or use an ImageDataModule, which knows them.")
+            recipe, backbone, pretrained = (self.hparams[name] for name in ("recipe", "backbone", "pretrained"))
+            self.model = create_model(recipe, backbone, count, pretrained, **(self.hparams["settings"] or {}))
+            if hasattr(self.model, "backbone"):
+                self.model.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def on_fit_start(self) -> None:
+        if self.solved:
+            self._match_labels()
+        else:
+            self._solve()
+        self.model.train()
+
+    def _solve(self) -> None:
+        data, seed = self._data, self.hparams["seed"]
+        if data and data.classes and isinstance(self.model, Model):
+            if self.model.num_classes != len(data.classes):
+                raise ValueError(f"The model has {self.model.num_classes} classes and the data {len(data.classes)}.")
+            self.model.classes = data.classes
+        progress = self.trainer.progress_bar_callback is not None
+        with self.trainer.precision_plugin.forward_context():
+            if data:
+                loading: dict[str, Any] = {"batch_size": data.batch_size, "num_workers": data.num_workers}
+                images = data.splits["train"]
+                held_out = fit_to_images(self, images, cache=self.cache, seed=seed, progress=progress, **loading)
+            else:
+                self.trainer.fit_loop.setup_data()
+                fit_stages(self, self.trainer.train_dataloader, seed=seed, progress=progress)
+                held_out = fit_head(self, self.trainer.train_dataloader, progress=progress)
+        if held_out is not None:
+            self.cross_validation = classification_metrics(*held_out)
+            if isinstance(self.model, Model):
+                self.model.multilabel = held_out[1].ndim == 2
+        elif not self.finetune:
+            raise ValueError("This module has no linear head to solve, so it has to be trained: set finetune=True.")
+        self.solved = True
+
+    def configure_optimizers(self) -> Any:
+        optimizer = fine_tuning_optimizer(
+            self.model, self.hparams["lr"], self.hparams["backbone_lr"], self.hparams["weight_decay"]
+        )
+        if not self.finetune:
+            return optimizer
+        schedule = warm_cosine(optimizer, self.trainer.estimated_stepping_batches)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def on_train_epoch_start(self) -> None:
+        self.model.train()
+        for part in self.model.modules():
+            frozen_norm = self.freeze_norm and isinstance(part, nn.modules.batchnorm._BatchNorm)
+            if frozen_norm or (self._backbone_frozen and isinstance(part, Backbone)):
+                part.eval()
+
+    def training_step(self, batch: Any) -> Tensor:
+        if not self.finetune:
+            # One empty step lets Lightning validate and write its checkpoints as usual.
+            self.trainer.should_stop = True
+            return torch.stack([parameter.sum() * 0 for parameter in self.parameters()]).sum()
+        images, labels = batch
+        loss = classification_loss(self(images), labels, self.hparams["label_smoothing"])
+        self.log("train_loss", loss, prog_bar=True, batch_size=len(labels))
+        return loss
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        # Freezing drops gradients here, because DDP never averages those of parameters that it first saw frozen.
+        for part in self.modules():
+            if not self.finetune or (self._backbone_frozen and isinstance(part, Backbone)):
+                part.zero_grad()
+
+    def validation_step(self, batch: Any) -> None:
+        self._tally.add(self(batch[0]), batch[1])
+
+    def test_step(self, batch: Any) -> None:
+        self._tally.add(self(batch[0]), batch[1])
+
+    def predict_step(self, batch: Any) -> Tensor:
+        images = batch if isinstance(batch, Tensor) else batch[0]
+        return probabilities(self(images), getattr(self.model, "multilabel", False))
+
+    def on_validation_start(self) -> None:
+        self._match_labels()
+        self._tally = Tally(self.trainer.val_dataloaders)
+
+    def on_test_start(self) -> None:
+        self._match_labels()
+        self._tally = Tally(self.trainer.test_dataloaders)
+
+    def on_validation_epoch_end(self) -> None:
+        self._log_metrics("val")
+
+    def on_test_epoch_end(self) -> None:
+        self._log_metrics("test")
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoint[RECORD] = record_of(self.model) | {"solved": self.solved, "cross_validation": self.cross_validation}
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        record = record_in(checkpoint)
+        if not hasattr(self, "model"):
+            self.model = rebuild(record)
+        elif isinstance(self.model, Model):
+            check_same_model(record, self.model)
+            self.model.classes, self.model.multilabel = record["classes"], record["multilabel"]
+        self.solved, self.cross_validation = record.get("solved", True), record.get("cross_validation", {})
+
+    def _match_labels(self) -> None:
+        """Labels are positions among the data's classes, so those have to be the model's."""
+        data, classes = self._data, getattr(self.model, "classes", None)
+        if data and classes and classes != [str(index) for index in range(len(classes))]:
+            data.use_classes(classes, getattr(self.model, "multilabel", False))
+
+    def _log_metrics(self, split: str) -> None:
+        logits, labels = self._tally.total()
+        for name, value in (classification_metrics(logits, labels) | {"images": float(len(labels))}).items():
+            # Every rank already has the figure for all the images.
+            self.log(f"{split}_{name}", value, prog_bar=name == "accuracy", sync_dist=True, reduce_fx="max")
+
+    @property
+    def _data(self) -> ImageDataModule | None:
+        data = getattr(self.trainer, "datamodule", None)
+        return data if isinstance(data, ImageDataModule) else None
+
+    @property
+    def _backbone_frozen(self) -> bool:
+        return self.current_epoch < self.hparams["freeze_epochs"]
