@@ -1,0 +1,41 @@
+"""The ``ssnet`` command. Each subcommand is a module with ``main(argv)``, imported only when it is run."""
+
+import argparse
+import importlib
+import logging
+import os
+import sys
+from collections.abc import Sequence
+
+COMMANDS = {
+    "demo": "train and test on sample photos, and draw each stage",
+    "fit": "train a classifier on a folder of class folders, or a CSV",
+    "test": "score a checkpoint on labelled images",
+    "predict": "label images with a checkpoint",
+    "extract": "save the descriptors of images",
+    "evaluate": "compare recipes by a paper's protocol",
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status."""
+    argv = sys.argv[1:] if argv is None else [str(word) for word in argv]
+    parser = argparse.ArgumentParser(
+        prog="ssnet",
+        description="Pool local image features better than average pooling does.",
+        epilog="ssnet COMMAND --help lists a command's options. SSNET_DEBUG=1 shows the traceback of an error.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, summary in COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command = parser.parse_args(argv[:1]).command
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return importlib.import_module(f"{__name__}.{command}").main(argv[1:]) or 0
+    except (ValueError, OSError) as error:
+        if os.environ.get("SSNET_DEBUG"):
+            raise
+        print(f"ssnet {command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

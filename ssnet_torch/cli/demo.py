@@ -1,0 +1,35 @@
+"""``ssnet demo``."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ssnet_torch.cli.options import add_model_options, command_parser
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = command_parser("demo")
+    parser.add_argument("--out", type=Path, default="runs/demo", metavar="DIR", help="gets stages.png")
+    add_model_options(parser, backbone="resnet18")
+    args = parser.parse_args(argv)
+
+    from ssnet_torch import create_model, plots
+    from ssnet_torch.data.samples import sample_crops, sample_photo
+    from ssnet_torch.training.metrics import classification_metrics
+    from ssnet_torch.training.protocols import default_device, outputs_for
+    from ssnet_torch.training.solving import fit_to_images
+
+    train, test = sample_crops().values()
+    model = create_model("ssnet", args.backbone, len(train.classes), args.pretrained, **args.settings)
+    print(
+        f"Fitting ssnet on {args.backbone} to {len(train)} crops from the left halves of {len(train.classes)} photos."
+    )
+    fit_to_images(model.to(default_device()), train)
+    scores = classification_metrics(outputs_for(model, test), test.labels)  # type: ignore[arg-type]
+    print(f"Accuracy on {len(test)} crops from their right halves: {scores['accuracy']:.1%}")
+
+    args.out.mkdir(parents=True, exist_ok=True)
+    plots.stages(model, [sample_photo(name) for name in ("astronaut", "coffee", "rocket")]).savefig(
+        args.out / "stages.png"
+    )
+    print(f"Each stage is drawn in {args.out / 'stages.png'}")
+    print("For your own images, in a folder for each class: ssnet fit --data.root FOLDER")

@@ -1,0 +1,40 @@
+"""``ssnet evaluate``."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from ssnet_torch.cli.options import add_batch_options, add_model_options, command_parser, positive
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = command_parser("evaluate")
+    parser.add_argument("data", metavar="DATA", help="a folder of class folders or of splits of those, or a CSV")
+    parser.add_argument("--recipes", default="gap,ssnet", help="names, joined by commas (default: %(default)s)")
+    add_model_options(parser)
+    parser.add_argument("--train-per-class", type=positive, metavar="N", help="train on N a class and test on the rest")
+    parser.add_argument("--val-per-class", type=int, default=0, metavar="N", help="set N more aside, unused")
+    parser.add_argument("--test-per-class", type=positive, metavar="N", help="test on at most N a class")
+    parser.add_argument(
+        "--folds", type=positive, metavar="K", help="cross-validate (default: 5, if nothing else splits)"
+    )
+    parser.add_argument("--repeats", type=positive, default=1, metavar="N", help="runs, each with the next seed")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--json", metavar="FILE", help="also write every run's figures here")
+    parser.add_argument(
+        "--skip-unreadable", action="store_true", help="leave out unreadable images instead of stopping"
+    )
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add_batch_options(parser)
+    parser.add_argument("--cache", default=True, metavar="DIR", help="where to keep the backbone's maps")
+    parser.add_argument("--no-cache", dest="cache", action="store_false")
+    options = vars(parser.parse_args(argv))
+
+    from ssnet_torch.models.atomic import write_json
+    from ssnet_torch.training.protocols import evaluate, results_table
+
+    out, options["recipes"] = options.pop("json"), [name.strip() for name in options["recipes"].split(",")]
+    results = evaluate(**options)
+    print(results_table(results))
+    if out:
+        figures = {result.recipe: result.summary() | dataclasses.asdict(result) for result in results}
+        write_json(out, {"options": options, "results": figures})

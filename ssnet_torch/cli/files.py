@@ -1,0 +1,56 @@
+"""What the commands that run a checkpoint over image files share."""
+
+import argparse
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from ssnet_torch.cli.options import add_device_options, command_parser
+
+if TYPE_CHECKING:
+    from torch import Tensor, nn
+
+
+def files_parser(name: str) -> argparse.ArgumentParser:
+    parser = command_parser(name)
+    parser.add_argument("checkpoint", metavar="CKPT", help="written by ssnet fit or ssnet_torch.save")
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders to search at any depth")
+    add_device_options(parser)
+    return parser
+
+
+def write_results(
+    args: argparse.Namespace,
+    model: "nn.Module",
+    function: Callable[[Any], "Tensor"],
+    write: Callable[[Iterator[tuple[Path, "Tensor"]]], None],
+) -> int:
+    """Pass each readable image's path and result to ``write`` on rank 0, name the others, and give the status."""
+    from ssnet_torch.cli.lightning import launch
+    from ssnet_torch.data.folders import list_images
+    from ssnet_torch.training.inference import run_files
+
+    if Path(args.out).is_dir() or Path(args.out).resolve() == Path(args.checkpoint).resolve():
+        raise ValueError(f"--out must name a file to write, and {args.out} is a folder or the checkpoint.")
+    paths, fabric = list_images(args.paths), launch(args)
+    model.to(fabric.device)
+    failures: list[str] = []
+
+    def results() -> Iterator[tuple[Path, "Tensor"]]:
+        with fabric.autocast():
+            for outputs in run_files(model, paths, function, batch_size=args.batch_size):
+                failures.extend(outputs.failures)
+                yield from zip(outputs.paths, outputs.values, strict=True)
+        if len(failures) == len(paths):
+            raise OSError("\n".join(["None of the images can be read:", *failures]))
+
+    if not fabric.is_global_zero:
+        for _ in results():
+            pass
+        return 0
+    write(results())
+    print(f"Wrote {len(paths) - len(failures)} of {len(paths)} images to {args.out}")
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    return int(bool(failures))

@@ -1,0 +1,75 @@
+"""Lightning, as the commands set it up."""
+
+import argparse
+import logging
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from lightning_fabric import Fabric
+from lightning_fabric.utilities.warnings import disable_possible_user_warnings
+from pytorch_lightning import Trainer
+from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+
+from ssnet_torch.cli import COMMANDS
+from ssnet_torch.training.datamodule import ImageDataModule
+from ssnet_torch.training.module import ClassifierModule
+from ssnet_torch.training.runs import SafeCheckpointIO
+
+
+def _quiet() -> None:
+    """Drop Lightning's banners, and its advice on choices that the commands make on purpose."""
+    for name in ("pytorch_lightning", "lightning_fabric"):
+        logging.getLogger(name).setLevel(logging.WARNING)
+    disable_possible_user_warnings()
+    warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+    warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+
+
+def launch(args: argparse.Namespace) -> Fabric:
+    """Start a process for each device."""
+    _quiet()
+    fabric = Fabric(
+        accelerator=args.accelerator, devices=args.devices, num_nodes=args.num_nodes, precision=args.precision
+    )
+    fabric.launch()
+    return fabric
+
+
+class TrainingCLI(LightningCLI):
+    """The options of ``fit`` and ``test``, which are the same so that a run's config serves both."""
+
+    def __init__(self, command: str, argv: Sequence[str]) -> None:
+        _quiet()
+        super().__init__(
+            ClassifierModule,
+            ImageDataModule,
+            save_config_callback=None,
+            trainer_defaults={"enable_model_summary": False, "num_sanity_val_steps": 0},
+            seed_everything_default=0,
+            parser_kwargs={"prog": f"ssnet {command}", "description": COMMANDS[command]},
+            args=list(argv),
+            run=False,
+            auto_configure_optimizers=False,
+            load_from_checkpoint_support=False,
+        )
+
+    def add_arguments_to_parser(self, parser: LightningArgumentParser) -> None:
+        parser.add_argument("--out", type=str | None, help="The run's folder. By default a new one under runs/.")
+        parser.add_argument("--ckpt_path", type=str | None, help="The checkpoint to resume from, or to test.")
+
+    def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
+        self.config = parser.parse_args(args)
+        # A folder named 2024 or yes would otherwise be read as a number or a truth value.
+        self.config.data.root = str(self.config.data.root)
+
+    def instantiate_trainer(self, **kwargs: Any) -> Any:
+        """The commands make the trainer themselves, once they know the data and the run's folder."""
+
+    def make_trainer(self, callbacks: Sequence[Any] = (), **defaults: Any) -> Trainer:
+        """The configured trainer, with more callbacks, and with defaults for the options that were left unset."""
+        config = dict(self.config_init.trainer)
+        plugins = config["plugins"] or []
+        options = {name: value for name, value in defaults.items() if config[name] is None}
+        options["plugins"] = [*(plugins if isinstance(plugins, list) else [plugins]), SafeCheckpointIO()]
+        return self._instantiate_trainer(config | options, list(callbacks))

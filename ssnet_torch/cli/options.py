@@ -1,0 +1,66 @@
+"""Options that several commands share."""
+
+import argparse
+from typing import Any
+
+import yaml
+
+from ssnet_torch.cli import COMMANDS
+
+
+def command_parser(name: str) -> argparse.ArgumentParser:
+    summary = COMMANDS[name]
+    return argparse.ArgumentParser(prog=f"ssnet {name}", description=f"{summary[0].upper()}{summary[1:]}.")
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"expected a whole number of 1 or more, got {text!r}")
+    return int(text)
+
+
+def add_model_options(parser: argparse.ArgumentParser, backbone: str | None = None) -> None:
+    """``backbone``, ``pretrained`` and ``settings``."""
+    parser.add_argument(
+        "--backbone", default=backbone, help=f"a timm name, or torchvision/NAME (default: {backbone or 'by recipe'})"
+    )
+    parser.add_argument("--no-pretrained", dest="pretrained", action="store_false", help="use random weights")
+    parser.add_argument(
+        "--set",
+        dest="settings",
+        type=_setting,
+        action=_Update,
+        default={},
+        metavar="NAME=VALUE",
+        help="a recipe's setting, such as scales=[224,448]; may be repeated",
+    )
+
+
+def add_device_options(parser: argparse.ArgumentParser) -> None:
+    """``accelerator``, ``devices``, ``num_nodes``, ``precision`` and ``batch_size``."""
+    parser.add_argument("--accelerator", default="auto", help="cpu, cuda or mps (default: the best at hand)")
+    parser.add_argument("--devices", type=positive, default=1, help="how many devices on each node share the images")
+    parser.add_argument("--num-nodes", type=positive, default=1)
+    add_batch_options(parser)
+
+
+def add_batch_options(parser: argparse.ArgumentParser) -> None:
+    """``precision`` and ``batch_size``."""
+    parser.add_argument("--precision", default="32-true", choices=["32-true", "bf16-mixed", "16-mixed"])
+    parser.add_argument("--batch-size", type=positive, default=16)
+
+
+def _setting(text: str) -> dict[str, Any]:
+    name, equals, value = text.partition("=")
+    try:
+        parsed = yaml.safe_load(value)
+    except yaml.YAMLError:
+        equals = ""
+    if not equals:
+        raise argparse.ArgumentTypeError(f"expected NAME=VALUE with a YAML value, got {text!r}")
+    return {name.replace("-", "_"): parsed}
+
+
+class _Update(argparse.Action):
+    def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
+        setattr(namespace, self.dest, getattr(namespace, self.dest) | values)
