@@ -1,9 +1,12 @@
 """The mathematics, on plain tensors."""
 
+from ssnet_torch.functional.assignment import hard_assign, nearest_codewords, soft_assign
+from ssnet_torch.functional.coordinates import append_coordinates
 from ssnet_torch.functional.dense_sift import dense_sift
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps
 from ssnet_torch.functional.fisher import fisher_vector
 from ssnet_torch.functional.gmp import generalized_max_pool, gmp_block_weights, gmp_ridge_weights, gmp_weights
+from ssnet_torch.functional.llc import llc
 from ssnet_torch.functional.match_kernels import chi2_distance, chi2_kernel, intersection_kernel, linear_kernel
 from ssnet_torch.functional.matrix import matrix_log, matrix_sqrt
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize
@@ -19,11 +22,13 @@ from ssnet_torch.functional.second_order import (
 )
 from ssnet_torch.functional.sketch import count_sketch
 from ssnet_torch.functional.slic import slic
+from ssnet_torch.functional.sparse_code import sparse_code
 from ssnet_torch.functional.vlad import vlad
 
 __all__ = [
     "LocalFeatures",
     "angle_partition",
+    "append_coordinates",
     "bottleneck_distance",
     "chi2_distance",
     "chi2_kernel",
@@ -37,11 +42,14 @@ __all__ = [
     "gmp_block_weights",
     "gmp_ridge_weights",
     "gmp_weights",
+    "hard_assign",
     "intersection_kernel",
     "l2_normalize",
     "linear_kernel",
+    "llc",
     "matrix_log",
     "matrix_sqrt",
+    "nearest_codewords",
     "pool_regions",
     "power_normalize",
     "region_sizes",
@@ -53,6 +61,8 @@ __all__ = [
     "second_order_sqrt",
     "select_salient",
     "slic",
+    "soft_assign",
+    "sparse_code",
     "spatial_partition",
     "spatial_pyramid",
     "vlad",
