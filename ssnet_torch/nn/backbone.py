@@ -59,7 +59,7 @@ class Backbone(nn.Module):
 
     def normalize(self, images: Tensor) -> Tensor:
         """Turn images in [0, 1] into the network's input."""
-        return ((images - self.mean) / self.std).to(self.mean.dtype)
+        return torch.addcmul(-self.mean / self.std, images, 1 / self.std).to(self.mean.dtype)
 
     def forward(self, x: Tensor) -> list[Tensor]:
         if self.cache is not None and not self.training and not torch.is_grad_enabled():
