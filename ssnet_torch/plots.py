@@ -38,7 +38,7 @@ def stages(model: ImageModel, images: list[Any]) -> Figure:
         ].long()
         row[0].imshow(picture.clip(0, 1))
         row[1].imshow(mark_boundaries(picture.clip(0, 1), labels.numpy(), color=(1, 1, 1)))
-        row[2].imshow(saliency[labels], cmap="magma", vmin=0, vmax=1)
+        row[2].imshow(saliency[labels].numpy(), cmap="magma", vmin=0, vmax=1)
         if GMPWeights in seen:
             _draw_weights(row[3], picture, seen[GMPWeights][0][1][0].cpu(), seen[GMPWeights][1][0].cpu())
         if SecondOrder in seen:
@@ -71,7 +71,9 @@ def _draw_weights(axes: Any, picture: np.ndarray, xy: Tensor, weights: Tensor) -
     height, width = picture.shape[:2]
     axes.imshow(picture.mean(2), cmap="gray", vmin=0, vmax=2)
     low, high = np.quantile(weights, [0.02, 0.98])
-    axes.scatter(xy[:, 0] * width - 0.5, xy[:, 1] * height - 0.5, c=weights, s=7, linewidths=0, vmin=low, vmax=high)
+    axes.scatter(
+        xy[:, 0] * width - 0.5, xy[:, 1] * height - 0.5, c=weights.numpy(), s=7, linewidths=0, vmin=low, vmax=high
+    )
 
 
 def _draw_matrix(axes: Any, descriptor: Tensor, side: int) -> None:
@@ -79,4 +81,4 @@ def _draw_matrix(axes: Any, descriptor: Tensor, side: int) -> None:
     matrix = torch.zeros(side, side)
     matrix[rows, columns] = matrix[columns, rows] = descriptor.float()
     limit = float(descriptor.abs().quantile(0.99))
-    axes.imshow(matrix, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    axes.imshow(matrix.numpy(), cmap="RdBu_r", vmin=-limit, vmax=limit)

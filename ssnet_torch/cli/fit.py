@@ -1,7 +1,9 @@
 """``ssnet fit``."""
 
 from collections.abc import Sequence
+from typing import Any
 
+from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.loggers import CSVLogger
 
 from ssnet_torch.cli.lightning import TrainingCLI
@@ -19,19 +21,18 @@ def main(argv: Sequence[str]) -> None:
         read_checkpoint(config.ckpt_path)
     folder = run_folder(config.out, config.data.root, config.ckpt_path)
     data.setup("fit")
-    length = (
-        {"max_epochs": _EPOCHS if config.trainer.max_steps < 0 else None}
-        if module.finetune
-        else {"max_epochs": 1, "limit_train_batches": 1}
-    )
+    module.build(len(data.classes))
+    # A frozen model needs one empty step, after which Lightning validates and saves it.
+    length: dict[str, Any] = {"max_epochs": 1, "limit_train_batches": 1}
+    if module.finetune:
+        length = {"max_epochs": _EPOCHS} if config.trainer.max_steps < 0 else {}
+    if "val" not in data.splits:
+        length["limit_val_batches"] = 0
     callbacks = checkpoint_callbacks(folder, validated="val" in data.splits)
-    trainer = cli.make_trainer(callbacks, logger=CSVLogger(folder, name="logs"), default_root_dir=folder, **length)
-    if trainer.is_global_zero:
-        folder.mkdir(parents=True, exist_ok=True)
-        resolved = config.clone()
-        resolved.out, resolved.ckpt_path = str(folder), None
-        cli.parser.save(resolved, folder / "config.yaml", skip_none=False, overwrite=True, multifile=False)
-
+    # Written once the model is built and fitted, so that a run that fails to start changes nothing.
+    write_config = LambdaCallback(on_train_start=lambda trainer, _: trainer.is_global_zero and cli.save_config(folder))
+    logger = CSVLogger(folder, name="logs")
+    trainer = cli.make_trainer([*callbacks, write_config], logger=logger, default_root_dir=folder, **length)
     trainer.fit(module, datamodule=data, ckpt_path=config.ckpt_path)
     scores = score_best(trainer, module, data, folder)
     if trainer.is_global_zero:

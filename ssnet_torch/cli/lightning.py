@@ -4,6 +4,7 @@ import argparse
 import logging
 import warnings
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 from lightning_fabric import Fabric
@@ -12,6 +13,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 
 from ssnet_torch.cli import COMMANDS
+from ssnet_torch.models.atomic import atomic_path
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
 from ssnet_torch.training.runs import SafeCheckpointIO
@@ -23,6 +25,7 @@ def _quiet() -> None:
         logging.getLogger(name).setLevel(logging.WARNING)
     disable_possible_user_warnings()
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
+    warnings.filterwarnings("ignore", module="pytorch_lightning.cli")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
 
 
@@ -60,11 +63,16 @@ class TrainingCLI(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         self.config = parser.parse_args(args)
-        # A folder named 2024 or yes would otherwise be read as a number or a truth value.
-        self.config.data.root = str(self.config.data.root)
 
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         """The commands make the trainer themselves, once they know the data and the run's folder."""
+
+    def save_config(self, folder: Path) -> None:
+        """Write every option, as resolved, to the run's ``config.yaml``."""
+        resolved = self.config.clone()
+        resolved.out, resolved.ckpt_path = str(folder), None
+        with atomic_path(folder / "config.yaml") as partial:
+            partial.write_text(self.parser.dump(resolved), encoding="utf-8")
 
     def make_trainer(self, callbacks: Sequence[Any] = (), **defaults: Any) -> Trainer:
         """The configured trainer, with more callbacks, and with defaults for the options that were left unset."""

@@ -13,8 +13,11 @@ from tqdm.auto import tqdm
 
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.models.heads import Head, KernelHead, solve_head
+from ssnet_torch.models.model import ImageModel
 from ssnet_torch.models.ranks import gather, gather_steps, on_first_rank, rank_and_size
 from ssnet_torch.models.sampling import RowSample
+from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.nn.dense_sift import DenseSIFT
 from ssnet_torch.nn.fittable import Fittable
 
 M = TypeVar("M", bound=nn.Module)
@@ -123,15 +126,17 @@ def to_device_of(module: nn.Module, inputs: Any) -> Any:
     return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu), inputs)
 
 
-def _split(batch: Any) -> tuple[Any, Tensor | None]:
+def _split(module: nn.Module, batch: Any) -> tuple[Any, Tensor | None]:
     """Tell ``(inputs, labels)`` from inputs alone, which may be a list of images."""
     if isinstance(batch, list | tuple):
         if len(batch) == 2 and (not isinstance(batch[1], Tensor) or batch[1].ndim <= 2):
             if any(isinstance(label, str) for label in batch[1]):
                 raise ValueError("Labels must be class indices, not names.")
             return batch[0], torch.as_tensor(batch[1])
-        if len(batch) == 1 and isinstance(batch[0], Tensor) and (batch[0].ndim != 3 or len(batch[0]) not in (1, 3)):
-            return batch[0], None  # How a DataLoader wraps the batches of a TensorDataset.
+        # A DataLoader wraps each batch of a TensorDataset in a list, which looks like a list of one image.
+        takes_images = any(isinstance(part, ImageModel | Backbone | DenseSIFT) for part in module.modules())
+        if len(batch) == 1 and isinstance(batch[0], Tensor) and not (takes_images and batch[0].ndim == 3):
+            return batch[0], None
     return batch, None
 
 
@@ -152,7 +157,7 @@ def _stopping_at(modules: Sequence[nn.Module]) -> Iterator[None]:
 
 def _run_until_stopped(module: nn.Module, batch: Any) -> _Reached | None:
     try:
-        module(to_device_of(module, _split(batch)[0]))
+        module(to_device_of(module, _split(module, batch)[0]))
     except _Reached as reached:
         return reached.with_traceback(None)
     return None
@@ -182,7 +187,7 @@ def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
     heads = [part for part in module.modules() if isinstance(part, nn.Linear | KernelHead)]
     if not heads:
         return None
-    inputs, labels = _split(_first_batch(batches))
+    inputs, labels = _split(module, _first_batch(batches))
     found = None
     if labels is not None and isinstance(heads[-1], KernelHead):
         found = len(heads) - 1
@@ -200,7 +205,7 @@ def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
 
 
 def _head_input(module: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    reached, labels = _run_until_stopped(module, batch), _split(batch)[1]
+    reached, labels = _run_until_stopped(module, batch), _split(module, batch)[1]
     if reached is None or labels is None or len(labels) != len(reached.inputs[0]):
         raise ValueError("Every batch must be (inputs, labels), with one label for each input.")
     return widen(reached.inputs[0]).cpu(), labels.cpu()

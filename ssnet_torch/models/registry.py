@@ -4,7 +4,7 @@ import difflib
 import inspect
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import nn
@@ -63,6 +63,7 @@ def create_model(
     build, defaults = _find(recipe), recipe_settings(recipe)
     if unknown := [name for name in settings if name not in defaults]:
         raise ValueError(f"The recipe {recipe} has no setting {unknown[0]!r}. It has {', '.join(defaults)}.")
+    settings = _typed(build, plain_settings(settings))
     if num_classes < 0:
         raise ValueError(f"num_classes must be 0 or more, got {num_classes}.")
     # Defaults are recorded too, so that a checkpoint outlives a change to them.
@@ -94,6 +95,25 @@ def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
         return value.tolist()
 
     return json.loads(json.dumps(settings, default=plain))
+
+
+def _typed(build: Callable[..., Method], settings: dict[str, Any]) -> dict[str, Any]:
+    """Settings checked against the recipe's annotations, since the text "no" would otherwise count as true."""
+    if not settings:
+        return settings
+    from jsonargparse import ArgumentError, ArgumentParser
+
+    parser, types = ArgumentParser(exit_on_error=False), get_type_hints(build)
+    for name in settings:
+        parser.add_argument(f"--{name}", type=types[name])
+    for name, value in settings.items():
+        try:
+            settings[name] = parser.parse_object({name: value}).as_dict()[name]
+        except ArgumentError:
+            raise ValueError(
+                f"The setting {name} takes {getattr(types[name], '__name__', types[name])}, got {value!r}."
+            ) from None
+    return settings
 
 
 def _find(recipe: str) -> Callable[..., Method]:

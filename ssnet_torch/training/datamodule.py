@@ -1,5 +1,6 @@
 """Labelled images for Lightning."""
 
+import os
 from typing import Any
 
 import pytorch_lightning as pl
@@ -37,7 +38,7 @@ class ImageDataModule(pl.LightningDataModule):
 
     def __init__(
         self,
-        root: Any,
+        root: str | os.PathLike | Dataset | dict[str, Any],
         batch_size: int = 16,
         num_workers: int | None = None,
         val_fraction: float = 0.0,

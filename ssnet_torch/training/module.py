@@ -46,7 +46,7 @@ class ClassifierModule(pl.LightningModule):
 
     def __init__(
         self,
-        recipe: Any = "ssnet",
+        recipe: str | nn.Module = "ssnet",
         backbone: str | None = None,
         settings: dict[str, Any] | None = None,
         pretrained: bool = True,
@@ -70,22 +70,26 @@ class ClassifierModule(pl.LightningModule):
         self.cache, self.solved = cache, False
         self.cross_validation: dict[str, float] = {}
         self._tally = Tally(None)
-        if given:
+        if isinstance(recipe, nn.Module):
             self.model = recipe
 
     def forward(self, images: Any) -> Tensor:
         return self.model(prepare(self.model, images))
 
     def setup(self, stage: str) -> None:
-        data = self._data
-        if stage == "fit" and not hasattr(self, "model"):
-            count = len(data.classes) if data and data.classes else self.hparams["num_classes"]
-            if not count:
-                raise ValueError("Give ClassifierModule num_classes, or use an ImageDataModule, which knows them.")
-            recipe, backbone, pretrained = (self.hparams[name] for name in ("recipe", "backbone", "pretrained"))
-            self.model = create_model(recipe, backbone, count, pretrained, **(self.hparams["settings"] or {}))
-            if hasattr(self.model, "backbone"):
-                self.model.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        if stage == "fit":
+            self.build(len(self._data.classes or ()) if self._data else self.hparams["num_classes"])
+
+    def build(self, num_classes: int | None) -> None:
+        """Make the recipe's model, unless there is one. Fitting calls this once it knows the classes."""
+        if hasattr(self, "model"):
+            return
+        if not num_classes:
+            raise ValueError("Give ClassifierModule num_classes, or use an ImageDataModule, which knows them.")
+        recipe, backbone, pretrained = (self.hparams[name] for name in ("recipe", "backbone", "pretrained"))
+        self.model = create_model(recipe, backbone, num_classes, pretrained, **(self.hparams["settings"] or {}))
+        if hasattr(self.model, "backbone"):
+            self.model.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def on_fit_start(self) -> None:
         if self.solved:

@@ -38,10 +38,10 @@ def test_labels_are_matched_by_name_across_splits(tmp_path):
 def test_data_unfit_for_training_still_serves_a_trained_model(tmp_path, sizes, message):
     with pytest.raises(ValueError, match=message):
         open_data(make(tmp_path, sizes))
-    for images in (part.with_classes(["fly", "bee", "ant"]) for part in open_data(tmp_path).values()):
+    for images in (part.with_classes(["fly", "bee", "ant"]) for part in open_data(tmp_path, training=False).values()):
         assert [images.classes[i] for i in images.labels] == [name.split("/")[-2] for name in images.names]
     with pytest.raises(ValueError, match="Unknown class 'ant'"):
-        open_data(tmp_path)["train"].with_classes(["bee", "fly"])
+        [part.with_classes(["bee", "fly"]) for part in open_data(tmp_path, training=False).values()]
 
 
 @pytest.mark.parametrize("source", [lambda root: root, ImageFolder])

@@ -1,0 +1,13 @@
+# Fine-tune the whole ssnet recipe. Superpixels and saliency are computed after augmentation.
+# The stages are fitted and the head is solved first; then everything is trained.
+model:
+  recipe: ssnet
+  finetune: true
+  lr: 1.0e-4
+  backbone_lr: 3.0e-5
+data:
+  val_fraction: 0.1
+trainer:
+  max_epochs: 8
+  precision: bf16-mixed
+  gradient_clip_val: 1.0

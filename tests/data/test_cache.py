@@ -1,0 +1,69 @@
+import pytest
+import torch
+
+from ssnet_torch import create_model
+from ssnet_torch.data import cached_features
+from tests.photos import BACKBONE
+
+
+@pytest.fixture
+def model():
+    model = create_model("gap_matched", BACKBONE, pretrained=False, scales=[32])
+    model.seen = []
+    model.backbone.net.conv1.register_forward_pre_hook(lambda _, inputs: model.seen.append(len(inputs[0])))
+    return model
+
+
+def through_cache(model, images, folder):
+    """How many images reach the backbone; the result must be what it is without the cache."""
+    with torch.no_grad():
+        expected = model(images)
+        model.seen.clear()
+        with cached_features(model, folder):
+            torch.testing.assert_close(model(images), expected)
+    return sum(model.seen)
+
+
+def test_only_what_changed_is_computed_again(model, tmp_path):
+    images = torch.rand(4, 3, 40, 40)
+    assert through_cache(model, images, tmp_path) == 4
+    assert through_cache(model, images.flip(0), tmp_path) == 0
+    images[2, 0, 5, 5] = 0
+    assert through_cache(model, images, tmp_path) == 1
+    next(model.backbone.parameters()).data[0] += 1
+    assert through_cache(model, images, tmp_path) == 4
+    with torch.autocast("cpu"):
+        assert through_cache(model, images, tmp_path) == 4
+    model.stages.features.scales = (48,)
+    assert through_cache(model, images, tmp_path) == 4
+
+
+def test_a_damaged_entry_is_replaced(model, tmp_path):
+    images = torch.rand(2, 3, 40, 40)
+    through_cache(model, images, tmp_path)
+    entry = next(tmp_path.glob("*/*"))
+    entry.write_bytes(entry.read_bytes()[:-10])
+    assert [through_cache(model, images, tmp_path) for _ in range(2)] == [1, 0]
+
+
+def test_the_limit_holds_and_other_files_are_spared(model, tmp_path, monkeypatch):
+    (tmp_path / "ab").mkdir()
+    (tmp_path / "ab" / "notes.txt").write_text("mine")
+    through_cache(model, torch.rand(12, 3, 40, 40), tmp_path)
+    monkeypatch.setenv("SSNET_CACHE_GB", "5e-6")
+    through_cache(model, torch.rand(12, 3, 40, 40), tmp_path)
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) < 5500
+    assert (tmp_path / "ab" / "notes.txt").read_text() == "mine"
+
+
+def test_an_unusable_folder_costs_only_time(model, tmp_path):
+    (tmp_path / "file").touch()
+    assert through_cache(model, torch.rand(2, 3, 40, 40), tmp_path / "file" / "cache") == 2
+
+
+def test_gradients_pass_the_cache_by(model, tmp_path):
+    images = torch.rand(2, 3, 40, 40)
+    through_cache(model, images, tmp_path)
+    with cached_features(model, tmp_path):
+        model(images).sum().backward()
+    assert next(model.backbone.parameters()).grad.any()

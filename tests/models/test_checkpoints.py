@@ -1,0 +1,73 @@
+import multiprocessing
+import os
+import signal
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+
+from ssnet_torch import create_model, load, save
+from tests.photos import BACKBONE, CLASSES, labelled
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+
+
+@pytest.fixture
+def saved(tmp_path):
+    model = create_model("gap", BACKBONE, 2, pretrained=False)
+    model.classes = ["=1+1", "chêne"]
+    save(model, tmp_path / "model.ckpt")
+    return tmp_path / "model.ckpt"
+
+
+@pytest.mark.parametrize("recipe", ["ssnet", "dspmk"])
+def test_format_1_gives_the_logits_that_it_gave_when_written(recipe):
+    model = load(FIXTURES / f"{recipe}_format_1.ckpt", backbone=nn.Conv2d(3, 6, 5, stride=4))
+    assert model.classes == CLASSES
+    expected = torch.load(FIXTURES / "logits_format_1.pt")[recipe]
+    torch.testing.assert_close(model(labelled(2, first=30)[0]), expected, atol=2e-3, rtol=1e-3)
+
+
+def test_a_newer_format_is_refused_by_name(saved):
+    checkpoint = torch.load(saved)
+    checkpoint["ssnet_torch"]["format_version"] = 99
+    torch.save(checkpoint, saved)
+    with pytest.raises(ValueError, match="format version 99"):
+        load(saved)
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = path
+
+    def __reduce__(self):
+        return os.mkdir, (str(self.path),)
+
+
+def test_loading_runs_no_code_from_the_file(tmp_path):
+    torch.save(MakesAFolder(tmp_path / "made"), tmp_path / "odd.ckpt")
+    with pytest.raises(ValueError, match="not a checkpoint"):
+        load(tmp_path / "odd.ckpt")
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize("kept", [0, 1000])
+def test_a_truncated_file_is_named(saved, kept):
+    saved.write_bytes(saved.read_bytes()[:kept])
+    with pytest.raises(ValueError, match=r"model\.ckpt is damaged"):
+        load(saved)
+
+
+def test_being_killed_while_saving_leaves_the_earlier_file(saved):
+    model = load(saved)
+
+    def die_halfway():
+        torch.save = lambda _, path: (Path(path).write_bytes(b"half"), os.kill(os.getpid(), signal.SIGKILL))
+        save(model, saved)
+
+    process = multiprocessing.get_context("fork").Process(target=die_halfway)
+    process.start()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert load(saved).classes == ["=1+1", "chêne"]

@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from sklearn.linear_model import RidgeCV
+from sklearn.svm import SVC
+
+from ssnet_torch.models import ridge, svm
+from ssnet_torch.models.calibration import calibrate
+from ssnet_torch.models.heads import KernelHead, LinearHead, solve_head
+from ssnet_torch.nn import IntersectionKernel
+
+
+def blobs(n, width, noise=1.5):
+    labels = torch.arange(n) % 3
+    centres = torch.randn(3, width, generator=torch.Generator().manual_seed(1)).double()
+    return 5 + centres[labels] + noise * torch.randn(n, width).double(), labels
+
+
+@pytest.mark.parametrize(("n", "width"), [(30, 70), (70, 6)])
+def test_ridge_and_its_leave_one_out_scores_match_scikit_learn(n, width, monkeypatch):
+    monkeypatch.setattr(ridge, "_PENALTIES", [0.7])
+    monkeypatch.setattr(ridge, "_BLOCK_VALUES", 200)
+    x, labels = blobs(n, width)
+    targets = F.one_hot(labels).double()
+    penalty = 0.7 * float(x.var(0, correction=0).sum())
+    expected = RidgeCV([penalty]).fit(x, targets)
+    solution = ridge.solve_ridge(x, targets, multilabel=False)
+    np.testing.assert_allclose(solution.weight, expected.coef_, atol=1e-8)
+    np.testing.assert_allclose(solution.bias, expected.intercept_, atol=1e-7)
+    without_first = RidgeCV([penalty]).fit(x[1:], targets[1:]).predict(x[:1])
+    np.testing.assert_allclose(solution.held_out[:1], without_first, atol=1e-7)
+
+
+def test_past_the_direct_limit_ridge_is_solved_on_all_the_images(monkeypatch):
+    monkeypatch.setattr(ridge, "_PENALTIES", [1.0])
+    monkeypatch.setattr(ridge, "DIRECT_LIMIT", 20)
+    x, labels = blobs(60, 40)
+    targets = F.one_hot(labels).double()
+    solution = ridge.solve_ridge(x, targets, multilabel=False)
+    expected = RidgeCV([float(x[solution.rows].var(0, correction=0).sum())]).fit(x, targets)
+    np.testing.assert_allclose(solution.weight, expected.coef_, atol=1e-4)
+
+
+def test_kernel_head_ranks_classes_as_one_against_rest_machines_do(monkeypatch):
+    monkeypatch.setattr(svm, "_COSTS", [3.0])
+    x, labels = blobs(45, 8)
+    x = x.abs()
+    gram = torch.minimum(x[:, None], x).sum(2).numpy()
+    cost = 3 / (gram.diagonal().mean() - gram.mean())
+    machines = [SVC(C=cost, kernel="precomputed").fit(gram, labels == k) for k in range(3)]
+    expected = np.stack([machine.decision_function(gram) for machine in machines], 1)
+    head = KernelHead(IntersectionKernel(), 8, 3).double()
+    solve_head(head, x, labels)
+    logits = head(x).detach().numpy()
+    np.testing.assert_allclose(logits / logits.std(), expected / expected.std(), atol=2e-3)
+
+
+@pytest.mark.parametrize("solver", ["ridge", "svm"])
+@pytest.mark.parametrize("multilabel", [False, True])
+def test_solved_heads_give_sound_probabilities_on_new_data(solver, multilabel):
+    x, labels = blobs(2400, 6, noise=2.0)
+    head = LinearHead(6, 3, solver).double()
+    solve_head(head, x[:400], F.one_hot(labels[:400]).float() if multilabel else labels[:400])
+    logits = head(x[400:]).detach()
+    confidence = (logits.sigmoid() if multilabel else logits.softmax(1)).amax(1).mean()
+    accuracy = (logits.argmax(1) == labels[400:]).double().mean()
+    assert accuracy > 0.55
+    assert abs(confidence - accuracy) < 0.06
+
+
+def test_calibration_recovers_a_known_temperature():
+    logits = 2 * torch.randn(5000, 4)
+    targets = F.one_hot(torch.distributions.Categorical(logits=logits).sample())
+    assert calibrate(logits / 7, targets, multilabel=False)[0] == pytest.approx(7, rel=0.06)
+
+
+@pytest.mark.parametrize("solver", ["ridge", "svm"])
+def test_identical_descriptors_give_finite_logits(solver):
+    head = LinearHead(4, 2, solver)
+    solve_head(head, torch.ones(4, 4), torch.tensor([0, 0, 1, 1]))
+    torch.testing.assert_close(head(torch.ones(1, 4)).softmax(1), torch.full((1, 2), 0.5), atol=0.01, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("labels", "message"),
+    [([0, 0, 0], "at least two classes"), ([0, 1, 2], "from 0 to 1"), ([[0.0, 1, 1]] * 3, "3 columns")],
+)
+def test_bad_labels_are_named(labels, message):
+    with pytest.raises(ValueError, match=message):
+        solve_head(LinearHead(4, 2), torch.randn(3, 4), torch.tensor(labels))
+
+
+def test_too_large_a_gram_matrix_is_refused_with_the_cure():
+    with pytest.raises(ValueError, match="head='ridge'"):
+        solve_head(LinearHead(1, 2, "svm"), torch.zeros(40_000, 1), torch.arange(40_000) % 2)
