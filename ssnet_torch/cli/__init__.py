@@ -13,7 +13,9 @@ COMMANDS = {
     "test": "score a checkpoint on labelled images",
     "predict": "label images with a checkpoint",
     "extract": "save the descriptors of images",
+    "explain": "draw the regions that decided an image's class",
     "evaluate": "compare recipes by a paper's protocol",
+    "choose": "pick settings by cross-validation on training images",
 }
 
 

@@ -43,7 +43,12 @@ def color_partitions(features: LocalFeatures, bins: int) -> tuple[Tensor, Tensor
     """
     if features.color is None:
         raise ValueError("A colour pyramid needs features with `color`: extract them with their mean colours.")
-    red, green, blue = widen(features.color).unbind(-1)
-    opponents = torch.stack([red - green, (red + green) / 2 - blue])
-    redness, yellowness = torch.where(features.mask, quantize((opponents + 1) / 2, bins), -1).unbind()
+    steps = quantize((opponent_colors(features.color) + 1) / 2, bins)
+    redness, yellowness = torch.where(features.mask[..., None], steps, -1).unbind(-1)
     return redness, yellowness
+
+
+def opponent_colors(rgb: Tensor) -> Tensor:
+    """The ``(..., 2)`` redness and yellowness, in [-1, 1], of ``(..., 3)`` colours."""
+    red, green, blue = widen(rgb).unbind(-1)
+    return torch.stack([red - green, (red + green) / 2 - blue], dim=-1)

@@ -16,7 +16,9 @@ from ssnet_torch.nn.kmeans import KMeans
 from ssnet_torch.nn.llc import LLC
 from ssnet_torch.nn.match_kernels import Chi2Kernel, IntersectionKernel, KernelSum, LinearKernel
 from ssnet_torch.nn.normalize import PowerNorm
+from ssnet_torch.nn.patch_color import PatchColor
 from ssnet_torch.nn.pca import PCA
+from ssnet_torch.nn.pooled_codes import PooledCodes
 from ssnet_torch.nn.pyramid import PyramidPool, SpatialPyramidMatchKernel, SpatialPyramidPool
 from ssnet_torch.nn.reduced_codes import ReducedCodes
 from ssnet_torch.nn.regions import SuperpixelPool
@@ -57,6 +59,8 @@ __all__ = [
     "LocalFeatures",
     "MatrixLog",
     "MatrixSqrt",
+    "PatchColor",
+    "PooledCodes",
     "PowerNorm",
     "PyramidPool",
     "ReducedCodes",

@@ -8,11 +8,18 @@ from collections.abc import Callable
 
 from ssnet_torch.models.model import Method
 from ssnet_torch.models.recipes.cnn import drop_in, dspmk, gap, gap_matched, ssnet
+from ssnet_torch.models.recipes.paper import ssnet_paper, ssnet_sift_paper
+from ssnet_torch.models.recipes.sift import fisher_sift, scc, ssnet_sift
 
 RECIPES: dict[str, Callable[..., Method]] = {
     "ssnet": ssnet,
+    "ssnet_sift": ssnet_sift,
+    "ssnet_paper": ssnet_paper,
+    "ssnet_sift_paper": ssnet_sift_paper,
+    "scc": scc,
     "dspmk": dspmk,
     "drop_in": drop_in,
     "gap": gap,
     "gap_matched": gap_matched,
+    "fisher_sift": fisher_sift,
 }

@@ -1,0 +1,45 @@
+"""``ssnet choose``."""
+
+from collections.abc import Sequence
+
+from ssnet_torch.cli.options import _setting, _Update, add_model_options, command_parser, positive
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = command_parser("choose")
+    parser.add_argument("data", metavar="DATA", help="a folder or a CSV; only its training images are used")
+    parser.add_argument("--recipe", default="ssnet", help="(default: %(default)s)")
+    parser.add_argument(
+        "--try",
+        dest="candidates",
+        type=_setting,
+        action=_Update,
+        default={},
+        required=True,
+        metavar="NAME=[VALUES]",
+        help="a setting's candidates, such as lambda1=[10,100]; may be repeated",
+    )
+    add_model_options(parser)
+    parser.add_argument(
+        "--share-stages", action="store_true", help="fit PCA and codebooks once, for settings that act after them"
+    )
+    parser.add_argument(
+        "--train-per-class", type=positive, metavar="N", help="use the N a class that evaluate's first run trains on"
+    )
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    parser.add_argument("--batch-size", type=positive, default=16)
+    options = vars(parser.parse_args(argv))
+
+    from ssnet_torch.data.sources import open_data
+    from ssnet_torch.data.splits import split_per_class
+    from ssnet_torch.training.choosing import choose_settings
+
+    images, count = open_data(options.pop("data"))["train"], options.pop("train_per_class")
+    if count:
+        images = split_per_class(images, count, seed=options["seed"])["train"]
+    trials = choose_settings(images, **options)
+    print("Log loss  Mean class accuracy  Settings, best first")
+    for trial in trials:
+        chosen = " ".join(f"--set {name}={value}".replace(", ", ",") for name, value in trial.settings.items())
+        print(f"{trial.metrics['loss']:8.3f}  {100 * trial.metrics['mean_class_accuracy']:19.1f}  {chosen}")

@@ -1,0 +1,128 @@
+"""Recipes on dense SIFT, which need no download."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from ssnet_torch.models.heads import KernelHead, LinearHead
+from ssnet_torch.models.model import Method
+from ssnet_torch.models.recipes.cnn import compact
+from ssnet_torch.models.recipes.encoders import create_encoder
+from ssnet_torch.nn.assignment import SoftAssignment
+from ssnet_torch.nn.coordinates import CoordinateCoding
+from ssnet_torch.nn.dense_sift import DenseSIFT
+from ssnet_torch.nn.fisher import FisherVector
+from ssnet_torch.nn.match_kernels import Chi2Kernel
+from ssnet_torch.nn.patch_color import PatchColor
+from ssnet_torch.nn.pca import PCA
+from ssnet_torch.nn.pooled_codes import PooledCodes
+from ssnet_torch.nn.ssnet import WeightedSecondOrder
+from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
+from ssnet_torch.nn.wiring import Branches, Chain, OnValues
+
+_NEIGHBORS = 8
+
+
+def fisher_sift(
+    *,
+    step: int = 6,
+    bin_sizes: Sequence[int] = (3, 6, 9),
+    max_side: int = 320,
+    reduce_to: int = 64,
+    color: bool = True,
+    coordinates: float = 0.1,
+    num_codewords: int = 128,
+    spatial_levels: int | Sequence[int] = 1,
+    head: str = "ridge",
+) -> Method:
+    """The baseline: the improved Fisher vector of the features that ``ssnet_sift`` sees."""
+    features = DenseSIFT(step, bin_sizes, max_side=max_side)
+    reduce = _reduce(features, reduce_to, color)
+    pool = _fisher(reduce.out_features, coordinates, num_codewords, spatial_levels=spatial_levels)
+    return Method({"features": features, "reduce": reduce, "pool": pool}, partial(LinearHead, solver=head))
+
+
+def ssnet_sift(
+    *,
+    step: int = 6,
+    bin_sizes: Sequence[int] = (3, 6, 9),
+    max_side: int = 320,
+    reduce_to: int = 64,
+    color: bool = True,
+    coordinates: float = 0.1,
+    num_codewords: int = 128,
+    spatial_levels: int | Sequence[int] = 2,
+    first_order: bool = True,
+    superpixels: bool = True,
+    num_segments: int = 100,
+    slic_backend: str = "native",
+    saliency: bool = True,
+    num_words: int = 256,
+    gmp: bool = True,
+    lambda1: float = 1.0,
+    lambda2: float = 0.1,
+    second_order: bool = True,
+    mode: str = "max",
+    out_features: int | None = None,
+    head: str = "ridge",
+) -> Method:
+    """SSNet on dense SIFT: which words share a superpixel, beside Fisher vectors of the image and its salient part."""
+    sift = DenseSIFT(step, bin_sizes, max_side=max_side)
+    regions = Superpixels(num_segments, slic=superpixels, saliency=saliency, backend=slic_backend)
+    reduce = _reduce(sift, reduce_to, color)
+    words = OnValues(SoftAssignment(reduce.out_features, num_words, neighbors=min(_NEIGHBORS, num_words)))
+    settings: dict[str, Any] = {"gmp": gmp, "lambda1": lambda1, "lambda2": lambda2, "second_order": second_order}
+    pairs = Chain(words, WeightedSecondOrder(num_words, num_segments, singles=0, mode=mode, **settings))
+    fisher = _fisher(reduce.out_features, coordinates, num_codewords, spatial_levels=spatial_levels, salient=saliency)
+    pool = Branches([fisher, pairs] if first_order else [pairs])
+    stages = {"features": SalientFeatures(sift, regions), "reduce": reduce, "pool": pool}
+    return Method(stages | compact(pool.out_features, out_features), partial(LinearHead, solver=head))
+
+
+def scc(
+    *,
+    step: int = 8,
+    bin_sizes: Sequence[int] = (4, 6, 8, 10),
+    max_side: int = 320,
+    opponent: bool = True,
+    rotation_invariant: bool = False,
+    reduce_to: int = 128,
+    coordinates: float = 0.2,
+    angle_coordinate: bool = False,
+    encoder: str = "soft",
+    num_codewords: int = 2000,
+    spatial_levels: int | Sequence[int] = 1,
+    angle_levels: int | Sequence[int] = 1,
+    color_levels: int | Sequence[int] = 3,
+    pooling: str = "mean",
+    kernel: str = "chi2",
+    gamma: float = 1.0,
+) -> Method:
+    """Spatial Coordinate Coding. The spatial pyramid that it replaces is ``coordinates=0, spatial_levels=3``."""
+    if kernel not in ("chi2", "linear"):
+        raise ValueError(f"Unknown kernel {kernel!r}: choose 'chi2' or 'linear'.")
+    features = DenseSIFT(step, bin_sizes, opponent=opponent, rotation_invariant=rotation_invariant, max_side=max_side)
+    reduce = _reduce(features, reduce_to, color=False)
+    if coordinates:
+        reduce.append(CoordinateCoding(reduce.out_features, coordinates, angle=angle_coordinate))
+    nearest = {"neighbors": min(_NEIGHBORS, num_codewords)} if encoder == "soft" else {}
+    coder = create_encoder(encoder, reduce.out_features, num_codewords, **nearest)
+    levels: dict[str, Any] = {
+        "spatial_levels": spatial_levels,
+        "angle_levels": angle_levels,
+        "color_levels": color_levels,
+    }
+    pool = PooledCodes(coder, reduce=pooling, norm="histogram" if kernel == "chi2" else "whole", **levels)
+    head = partial(KernelHead, Chi2Kernel(gamma)) if kernel == "chi2" else partial(LinearHead, solver="svm")
+    return Method({"features": features, "reduce": reduce, "pool": pool}, head)
+
+
+def _reduce(sift: DenseSIFT, width: int, color: bool) -> Chain:
+    return Chain(OnValues(PCA(sift.out_features, width)), *[PatchColor(width)] * color)
+
+
+def _fisher(width: int, coordinates: float, num_codewords: int, **cells: Any) -> Chain:
+    place: list[nn.Module] = [CoordinateCoding(width, coordinates)] if coordinates else []
+    return Chain(*place, PooledCodes(FisherVector(width + 2 * len(place), num_codewords), alpha=0.5, **cells))

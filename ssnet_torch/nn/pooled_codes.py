@@ -1,0 +1,82 @@
+"""The classic image descriptor: encode local features, pool the codes over a pyramid, and normalise."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.normalize import l2_normalize, power_normalize
+from ssnet_torch.nn.encoder import Encoder, Reduce
+from ssnet_torch.nn.pyramid import PyramidPool
+
+
+class PooledCodes(nn.Module):
+    """Map ``LocalFeatures`` to ``(B, cells * F)`` descriptors, without forming a code for each feature.
+
+    Args:
+        encoder: Gives codes of width F.
+        reduce: ``"mean"`` or ``"max"`` over a cell.
+        alpha: The exponent of power normalisation.
+        norm: ``"cells"`` gives every cell the same length and the whole unit length; ``"whole"`` only the latter.
+            ``"histogram"`` is ``"cells"`` with sums of magnitudes for lengths, for the chi-squared kernel.
+        spatial_levels, angle_levels, color_levels: See :class:`PyramidPool`.
+        salient: Whether to add a last cell, of the features whose saliency is at least the image's mean.
+
+    Example:
+        >>> from ssnet_torch.functional.features import flatten_maps
+        >>> from ssnet_torch.nn.vlad import VLAD
+        >>> PooledCodes(VLAD(8, 4, random_start=True), spatial_levels=2)(flatten_maps(torch.rand(2, 8, 6, 6))).shape
+        torch.Size([2, 160])
+    """
+
+    def __init__(
+        self,
+        encoder: Encoder,
+        *,
+        reduce: Reduce = "mean",
+        alpha: float = 1.0,
+        norm: str = "cells",
+        spatial_levels: int | Sequence[int] = 1,
+        angle_levels: int | Sequence[int] = 1,
+        color_levels: int | Sequence[int] = 1,
+        salient: bool = False,
+    ) -> None:
+        super().__init__()
+        if norm not in ("cells", "whole", "histogram"):
+            raise ValueError(f"Unknown norm {norm!r}: choose 'cells', 'whole' or 'histogram'.")
+        self.encoder, self.alpha, self.norm, self.salient = encoder, alpha, norm, salient
+        self.pyramid = PyramidPool(
+            encoder.out_features,
+            spatial_levels=spatial_levels,
+            angle_levels=angle_levels,
+            color_levels=color_levels,
+            reduce=reduce,
+        )
+        self.out_features = (self.pyramid.num_cells + salient) * encoder.out_features
+
+    def forward(self, features: LocalFeatures) -> Tensor:
+        partitions = self.pyramid.partitions(features)
+        if self.salient:
+            partitions.append((_above_mean_saliency(features).long() - 1, 1))
+        cells = self.encoder.pool_partitions(features.values, partitions, self.pyramid.reduce)
+        cells = power_normalize(cells, self.alpha)
+        if self.norm == "histogram":
+            return _l1_normalize(_l1_normalize(cells).flatten(1))
+        return l2_normalize((l2_normalize(cells) if self.norm == "cells" else cells).flatten(1))
+
+    def extra_repr(self) -> str:
+        return f"alpha={self.alpha}, norm={self.norm!r}, salient={self.salient}"
+
+
+def _l1_normalize(x: Tensor) -> Tensor:
+    total = x.abs().sum(-1, keepdim=True)
+    return x / torch.where(total == 0, 1, total)
+
+
+def _above_mean_saliency(features: LocalFeatures) -> Tensor:
+    if features.weight is None:
+        raise ValueError("These features have no saliency: pass them through SalientFeatures first.")
+    # Sums of integers are exact, so padding cannot move the mean across a whole superpixel's saliency.
+    steps = torch.where(features.mask, 4096 * features.weight, 0).long()
+    return features.mask & (steps * features.mask.sum(1, keepdim=True) >= steps.sum(1, keepdim=True))
