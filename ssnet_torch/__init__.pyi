@@ -1,4 +1,5 @@
 from . import data as data
+from . import estimators as estimators
 from . import functional as functional
 from . import nn as nn
 from . import plots as plots

@@ -12,18 +12,16 @@ def main(argv: Sequence[str]) -> None:
     add_model_options(parser, backbone="resnet18")
     args = parser.parse_args(argv)
 
-    from ssnet_torch import create_model, plots
+    from ssnet_torch import plots
     from ssnet_torch.data.samples import sample_crops, sample_photo
     from ssnet_torch.training.metrics import classification_metrics
-    from ssnet_torch.training.protocols import default_device, outputs_for
-    from ssnet_torch.training.solving import fit_to_images
+    from ssnet_torch.training.solving import outputs_for, solved_model
 
     train, test = sample_crops().values()
-    model = create_model("ssnet", args.backbone, len(train.classes), args.pretrained, **args.settings)
     print(
         f"Fitting ssnet on {args.backbone} to {len(train)} crops from the left halves of {len(train.classes)} photos."
     )
-    fit_to_images(model.to(default_device()), train)
+    model = solved_model("ssnet", args.backbone, train, pretrained=args.pretrained, settings=args.settings)
     scores = classification_metrics(outputs_for(model, test), test.labels)  # type: ignore[arg-type]
     print(f"Accuracy on {len(test)} crops from their right halves: {scores['accuracy']:.1%}")
 

@@ -6,6 +6,7 @@ from typing import Any
 from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.loggers import CSVLogger
 
+from ssnet_torch import plots
 from ssnet_torch.cli.lightning import TrainingCLI
 from ssnet_torch.models.atomic import write_json
 from ssnet_torch.models.checkpoints import read_checkpoint
@@ -30,11 +31,14 @@ def main(argv: Sequence[str]) -> None:
         length["limit_val_batches"] = 0
     callbacks = checkpoint_callbacks(folder, validated="val" in data.splits)
     # Written once the model is built and fitted, so that a run that fails to start changes nothing.
-    write_config = LambdaCallback(on_train_start=lambda trainer, _: trainer.is_global_zero and cli.save_config(folder))
+    write_config = LambdaCallback(on_train_start=lambda *_: cli.save_config(folder))
     logger = CSVLogger(folder, name="logs")
     trainer = cli.make_trainer([*callbacks, write_config], logger=logger, default_root_dir=folder, **length)
     trainer.fit(module, datamodule=data, ckpt_path=config.ckpt_path)
     scores = score_best(trainer, module, data, folder)
     if trainer.is_global_zero:
         write_json(folder / "metrics.json", scores)
+        logits, labels = module.last_scored or (None, None)
+        if labels is not None and labels.ndim == 1:
+            plots.confusion(logits, labels, data.classes).savefig(folder / "confusion.png")
         print(f"{describe_scores(scores)}\nThe model is {folder / 'best.ckpt'}")

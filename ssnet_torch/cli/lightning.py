@@ -11,6 +11,7 @@ from lightning_fabric import Fabric
 from lightning_fabric.utilities.warnings import disable_possible_user_warnings
 from pytorch_lightning import Trainer
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
+from pytorch_lightning.utilities import rank_zero_only
 
 from ssnet_torch.cli import COMMANDS
 from ssnet_torch.models.atomic import atomic_path
@@ -67,6 +68,7 @@ class TrainingCLI(LightningCLI):
     def instantiate_trainer(self, **kwargs: Any) -> Any:
         """The commands make the trainer themselves, once they know the data and the run's folder."""
 
+    @rank_zero_only
     def save_config(self, folder: Path) -> None:
         """Write every option, as resolved, to the run's ``config.yaml``."""
         resolved = self.config.clone()

@@ -18,8 +18,8 @@ def default_workers() -> int:
 def image_loader(images: Dataset, batch_size: int, num_workers: int | None = None, **options: Any) -> DataLoader:
     """A loader of ``(list of images, labels)``."""
     workers = default_workers() if num_workers is None else num_workers
-    options = {"collate_fn": collate, "pin_memory": torch.cuda.is_available()} | options
-    return DataLoader(images, batch_size, num_workers=workers, **options)
+    options.setdefault("collate_fn", collate)
+    return DataLoader(images, batch_size, num_workers=workers, pin_memory=torch.cuda.is_available(), **options)
 
 
 def own_share(images: ImageSet) -> ImageSet:

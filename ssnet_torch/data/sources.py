@@ -39,7 +39,7 @@ def open_data(
     names = _trainable_classes(opened) if training else list(dict.fromkeys(every))
     order: list[str] = [key for key in ("train", "val", "test") if key in opened]
     splits = {key: opened[key].with_classes(names, multilabel) for key in order}
-    splits = _readable(splits, skip_unreadable)
+    splits = readable(splits, skip_unreadable)
     if training and skip_unreadable:
         _trainable_classes(splits)
     return splits
@@ -106,7 +106,8 @@ def _trainable_classes(splits: dict[str, ImageSet]) -> list[str]:
     return list(sizes)
 
 
-def _readable(splits: dict[str, ImageSet], skip: bool) -> dict[str, ImageSet]:
+def readable(splits: dict[str, ImageSet], skip: bool = False) -> dict[str, ImageSet]:
+    """The splits, once every image has been read. Unreadable ones are all named, in an error or else a warning."""
     failed = {split: images.unreadable() for split, images in splits.items()}
     lines = [f"  {splits[split].names[i]}: {cause}" for split in splits for i, cause in failed[split].items()]
     if not lines:

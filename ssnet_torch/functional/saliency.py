@@ -74,7 +74,6 @@ def _contrast(colors: Tensor, sides: Tensor, used: Tensor) -> Tensor:
     return (counts * distances).sum(1) / counts.sum(1)
 
 
-@full_precision
 def saliency(images: Tensor, labels: Tensor, num_segments: int, *, rounds: int = 2) -> Tensor:
     """Score regions by how cut off they are from the image's border, and how unlike it they look (SSNet Eq. 6-12).
 
@@ -93,6 +92,13 @@ def saliency(images: Tensor, labels: Tensor, num_segments: int, *, rounds: int =
         >>> saliency(labels[:, None].float(), labels, num_segments=3)
         tensor([[0., 2., 0.]])
     """
+    connectedness, contrast = saliency_terms(images, labels, num_segments, rounds=rounds)
+    return connectedness + contrast
+
+
+@full_precision
+def saliency_terms(images: Tensor, labels: Tensor, num_segments: int, *, rounds: int = 2) -> tuple[Tensor, Tensor]:
+    """The two ``(B, R)`` terms of :func:`saliency`, each in [0, 1]: connectedness (Eq. 6) and contrast (Eq. 11)."""
     images = as_rgb(images)
     if labels.dtype != torch.int64 or labels.shape != (images.shape[0], *images.shape[2:]):
         raise ValueError(
@@ -104,15 +110,15 @@ def saliency(images: Tensor, labels: Tensor, num_segments: int, *, rounds: int =
     weights = torch.where(neighbours, torch.linalg.vector_norm(colors[:, :, None] - colors[:, None], dim=-1), torch.inf)
     contrast = _contrast(colors, sides, used)
 
-    def score(seeds: Tensor) -> Tensor:
-        return _peak_to_one(_bottleneck_weight(weights, seeds, 0)) + contrast
+    def connectedness(seeds: Tensor) -> Tensor:
+        return _peak_to_one(_bottleneck_weight(weights, seeds, 0))
 
     seeds, count = sides.any(1), used.sum(1, keepdim=True)
     for _ in range(rounds):
-        scores = score(seeds).detach()
+        scores = (connectedness(seeds) + contrast).detach()
         remaining = seeds & (scores * count <= scores.sum(1, keepdim=True))
         seeds = torch.where(remaining.any(1, keepdim=True), remaining, seeds)
-    return score(seeds)
+    return connectedness(seeds), contrast
 
 
 def select_salient(scores: Tensor, used: Tensor, ratio: float) -> Tensor:

@@ -55,7 +55,8 @@ def _timm_maker(name: str, pretrained: bool) -> Callable[[], nn.Module]:
     if pretrained and not (config and config.has_weights):
         raise ValueError(f"timm has no pretrained weights for the backbone {name!r}: choose another.")
     flexible = is_model_in_modules(architecture, ["vision_transformer", "deit", "eva"])
-    return lambda: timm.create_model(name, pretrained=pretrained, **({"dynamic_img_size": True} if flexible else {}))
+    options: dict[str, Any] = {"dynamic_img_size": True} if flexible else {}
+    return lambda: timm.create_model(name, pretrained=pretrained, **options)
 
 
 def _torchvision_maker(name: str, pretrained: bool) -> Callable[[], nn.Module]:

@@ -115,14 +115,15 @@ def rebuild(record: dict[str, Any], backbone: nn.Module | None = None, pool: nn.
     source = blueprint.get("backbone", "") if backbone is None else backbone
     if source is None:
         raise ValueError("This model was built on a network of your own: pass it again, as load(path, backbone=...).")
-    settings, model = blueprint.get("settings", {}), None
+    settings, layer = blueprint.get("settings", {}), blueprint.get("pool") or pool
+    model: Model
     if "recipe" in blueprint:
         model = create_model(blueprint["recipe"], source, blueprint["num_classes"], pretrained=False, **settings)
-    elif pool is None and blueprint["pool"] is None:
+    elif layer is None:
         raise ValueError("This model was built with a pool given as a module: pass it again, as load(path, pool=...).")
     else:
         network = create_network(source, pretrained=False) if isinstance(source, str) else source
-        model = replace_head(network, blueprint["pool"] or pool, blueprint["num_classes"], **settings)
+        model = replace_head(network, layer, blueprint["num_classes"], **settings)
         saved = record["preprocessing"]
         model.pretrained_cfg.update({key: tuple(v) if isinstance(v, list) else v for key, v in saved.items()})
     model.classes, model.multilabel = record["classes"], record["multilabel"]

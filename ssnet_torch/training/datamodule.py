@@ -86,7 +86,8 @@ class ImageDataModule(pl.LightningDataModule):
 
     def train_dataloader(self) -> DataLoader:
         dataset = _Augmented(self.splits["train"], self.min_crop if self.augment else None)
-        sampler = _SeededSampler(dataset, *reversed(rank_and_size()), seed=self.seed)
+        rank, size = rank_and_size()
+        sampler = _SeededSampler(dataset, size, rank, seed=self.seed)
         # BatchNorm cannot train on a last batch of one image.
         lone = len(sampler) > 1 and len(sampler) % self.batch_size == 1
         return image_loader(dataset, self.batch_size, self.num_workers, sampler=sampler, drop_last=lone)

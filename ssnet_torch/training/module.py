@@ -69,6 +69,7 @@ class ClassifierModule(pl.LightningModule):
         self.freeze_norm = (pretrained and not given) if freeze_norm is None else freeze_norm
         self.cache, self.solved = cache, False
         self.cross_validation: dict[str, float] = {}
+        self.last_scored: tuple[Tensor, Tensor] | None = None
         self._tally = Tally(None)
         if isinstance(recipe, nn.Module):
             self.model = recipe
@@ -112,10 +113,11 @@ class ClassifierModule(pl.LightningModule):
                 held_out = fit_to_images(self, images, cache=self.cache, seed=seed, progress=progress, **loading)
             else:
                 self.trainer.fit_loop.setup_data()
-                fit_stages(self, self.trainer.train_dataloader, seed=seed, progress=progress)
-                held_out = fit_head(self, self.trainer.train_dataloader, progress=progress)
+                batches: Any = self.trainer.train_dataloader
+                fit_stages(self, batches, seed=seed, progress=progress)
+                held_out = fit_head(self, batches, progress=progress)
         if held_out is not None:
-            self.cross_validation = classification_metrics(*held_out)
+            self.cross_validation, self.last_scored = classification_metrics(*held_out), held_out
             if isinstance(self.model, Model):
                 self.model.multilabel = held_out[1].ndim == 2
         elif not self.finetune:
@@ -197,7 +199,7 @@ class ClassifierModule(pl.LightningModule):
             data.use_classes(classes, getattr(self.model, "multilabel", False))
 
     def _log_metrics(self, split: str) -> None:
-        logits, labels = self._tally.total()
+        self.last_scored = logits, labels = self._tally.total()
         for name, value in (classification_metrics(logits, labels) | {"images": float(len(labels))}).items():
             # Every rank already has the figure for all the images.
             self.log(f"{split}_{name}", value, prog_bar=name == "accuracy", sync_dist=True, reduce_fx="max")

@@ -7,18 +7,15 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
-from ssnet_torch.data.loading import image_loader
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import k_folds, split_per_class
-from ssnet_torch.models.fitting import evaluating, show_progress, to_device_of
-from ssnet_torch.models.inputs import prepare
-from ssnet_torch.models.registry import create_model, recipe_settings
+from ssnet_torch.models.fitting import show_progress
+from ssnet_torch.models.registry import recipe_settings
 from ssnet_torch.training.metrics import classification_metrics
-from ssnet_torch.training.solving import fit_to_images
+from ssnet_torch.training.solving import default_device, outputs_for, solved_model
 
 _HALVES = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _TITLES = {"accuracy": "Accuracy", "mean_class_accuracy": "Mean class accuracy", "map": "mAP"}
@@ -92,20 +89,14 @@ def evaluate(
     work = [(result, *run) for run in runs for result in results]
     for result, run_seed, split in show_progress(work, "Evaluating", progress):
         start = time.perf_counter()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(run_seed)
-            model = create_model(result.recipe, backbone, len(split["train"].classes), pretrained, **own[result.recipe])
+        building = {"pretrained": pretrained, "settings": own[result.recipe], "device": place, "seed": run_seed}
         with torch.autocast(place.type, half, enabled=half is not None):
-            fit_to_images(model.to(place), split["train"], seed=run_seed, **options)
+            model = solved_model(result.recipe, backbone, split["train"], **building | options)
             logits = outputs_for(model, split["test"], **options)
         result.runs.append(classification_metrics(logits, split["test"].labels))  # type: ignore[arg-type]
         result.descriptor_length = model.out_features
         result.seconds += time.perf_counter() - start
     return results
-
-
-def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def settings_for_each(recipes: Sequence[str], settings: dict[str, Any]) -> dict[str, dict[str, Any]]:
@@ -114,15 +105,6 @@ def settings_for_each(recipes: Sequence[str], settings: dict[str, Any]) -> dict[
     if unused := [key for key in settings if all(key not in taken for taken in own.values())]:
         raise ValueError(f"None of the recipes {', '.join(recipes)} has the setting {unused[0]!r}.")
     return own
-
-
-def outputs_for(
-    model: nn.Module, images: ImageSet, *, batch_size: int = 16, cache: str | bool = True, progress: bool = True
-) -> Tensor:
-    """A model's outputs for a set of images, on the CPU."""
-    with evaluating(model), cached_features(model, cache):
-        batches = show_progress(image_loader(images, batch_size), "Testing", progress)
-        return torch.cat([model(prepare(model, to_device_of(model, batch))).cpu() for batch, _ in batches])
 
 
 def results_table(results: Sequence[Result]) -> str:

@@ -58,7 +58,7 @@ def checkpoint_callbacks(folder: Path, validated: bool) -> list[ModelCheckpoint]
 def score_best(trainer: Trainer, module: ClassifierModule, data: ImageDataModule, folder: Path) -> dict[str, float]:
     """The figures of a finished run: ``cv_`` for the solved head on its training images, and those of ``best.ckpt``."""
     scores = {f"cv_{name}": value for name, value in module.cross_validation.items()}
-    best = folder / "best.ckpt" if module.finetune and not trainer.fast_dev_run else None
+    best = folder / "best.ckpt" if module.finetune and (folder / "best.ckpt").exists() else None
     if "val" in data.splits and best is None:
         scores |= {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
     elif "val" in data.splits:

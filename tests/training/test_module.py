@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import pytorch_lightning as pl
 import timm
@@ -60,7 +62,7 @@ def test_the_backbone_trains_only_after_its_frozen_epochs(root):
     trainer(max_epochs=3, callbacks=[Watch()], precision="bf16-mixed").fit(
         small(finetune=True, freeze_epochs=1, freeze_norm=True), ImageDataModule(root, batch_size=9)
     )
-    changed = [{key for key in a if not torch.equal(a[key], b[key])} for a, b in zip(states, states[1:], strict=False)]
+    changed = [{key for key in a if not torch.equal(a[key], b[key])} for a, b in itertools.pairwise(states)]
     assert "head.weight" in changed[0]
     assert not any("backbone" in key for key in changed[0])
     assert any(key.endswith("net.conv1.0.weight") for key in changed[1])

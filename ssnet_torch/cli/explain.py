@@ -1,0 +1,24 @@
+"""``ssnet explain``."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ssnet_torch.cli.options import command_parser
+
+
+def main(argv: Sequence[str]) -> None:
+    parser = command_parser("explain")
+    parser.add_argument("checkpoint", metavar="CKPT", help="written by ssnet fit or ssnet_torch.save")
+    parser.add_argument("image", metavar="IMAGE", type=Path)
+    parser.add_argument("--label", help="the class to explain (default: the likeliest)")
+    parser.add_argument("--out", type=Path, default="explanation.png", metavar="PNG")
+    args = parser.parse_args(argv)
+
+    from ssnet_torch import load, plots
+
+    if args.out.resolve() in (args.image.resolve(), Path(args.checkpoint).resolve()):
+        raise ValueError(f"--out would overwrite {args.out}: name another file.")
+    figure = plots.explanation(load(args.checkpoint), args.image, args.label)  # type: ignore[arg-type]
+    args.out.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(args.out)
+    print(f"Wrote {args.out}")
