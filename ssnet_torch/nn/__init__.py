@@ -3,6 +3,7 @@
 from ssnet_torch.functional.features import LocalFeatures
 from ssnet_torch.nn.assignment import HardAssignment, SoftAssignment
 from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.nn.channels import Channels
 from ssnet_torch.nn.cnn_features import CNNFeatures, LayerFeatures
 from ssnet_torch.nn.coordinates import CoordinateCoding
 from ssnet_torch.nn.dense_sift import DenseSIFT
@@ -38,6 +39,7 @@ __all__ = [
     "VLAD",
     "Backbone",
     "CNNFeatures",
+    "Channels",
     "Chi2Kernel",
     "CoordinateCoding",
     "DenseSIFT",

@@ -18,10 +18,11 @@ class PooledCodes(nn.Module):
         encoder: Gives codes of width F.
         reduce: ``"mean"`` or ``"max"`` over a cell.
         alpha: The exponent of power normalisation.
-        norm: ``"cells"`` gives every cell the same length and the whole unit length; ``"whole"`` only the latter.
-            ``"histogram"`` is ``"cells"`` with sums of magnitudes for lengths, for the chi-squared kernel.
+        norm: ``"whole"`` scales the result to unit length. ``"levels"`` first gives each cell of a level one length,
+            and each level too. ``"histogram"`` gives every cell the same sum of magnitudes, and the result a sum of 1.
         spatial_levels, angle_levels, color_levels: See :class:`PyramidPool`.
-        salient: Whether to add a last cell, of the features whose saliency is at least the image's mean.
+        salient: If above 0, a last cell holds the features of at least the image's mean saliency, and this is its
+            weight.
 
     Example:
         >>> from ssnet_torch.functional.features import flatten_maps
@@ -36,15 +37,15 @@ class PooledCodes(nn.Module):
         *,
         reduce: Reduce = "mean",
         alpha: float = 1.0,
-        norm: str = "cells",
+        norm: str = "levels",
         spatial_levels: int | Sequence[int] = 1,
         angle_levels: int | Sequence[int] = 1,
         color_levels: int | Sequence[int] = 1,
-        salient: bool = False,
+        salient: float = 0.0,
     ) -> None:
         super().__init__()
-        if norm not in ("cells", "whole", "histogram"):
-            raise ValueError(f"Unknown norm {norm!r}: choose 'cells', 'whole' or 'histogram'.")
+        if norm not in ("levels", "whole", "histogram"):
+            raise ValueError(f"Unknown norm {norm!r}: choose 'levels', 'whole' or 'histogram'.")
         self.encoder, self.alpha, self.norm, self.salient = encoder, alpha, norm, salient
         self.pyramid = PyramidPool(
             encoder.out_features,
@@ -53,7 +54,7 @@ class PooledCodes(nn.Module):
             color_levels=color_levels,
             reduce=reduce,
         )
-        self.out_features = (self.pyramid.num_cells + salient) * encoder.out_features
+        self.out_features = (self.pyramid.num_cells + bool(salient)) * encoder.out_features
 
     def forward(self, features: LocalFeatures) -> Tensor:
         partitions = self.pyramid.partitions(features)
@@ -61,9 +62,14 @@ class PooledCodes(nn.Module):
             partitions.append((_above_mean_saliency(features).long() - 1, 1))
         cells = self.encoder.pool_partitions(features.values, partitions, self.pyramid.reduce)
         cells = power_normalize(cells, self.alpha)
-        if self.norm == "histogram":
-            return _l1_normalize(_l1_normalize(cells).flatten(1))
-        return l2_normalize((l2_normalize(cells) if self.norm == "cells" else cells).flatten(1))
+        normalize = _l1_normalize if self.norm == "histogram" else l2_normalize
+        counts = [count for _, count in partitions]
+        weights = [count**-0.5 if self.norm == "levels" else 1.0 for count in counts]
+        weights[-1] *= self.salient or 1
+        levels = (cells if self.norm == "whole" else normalize(cells)).split(counts, dim=1)
+        return normalize(
+            torch.cat([weight * level for weight, level in zip(weights, levels, strict=True)], 1).flatten(1)
+        )
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha}, norm={self.norm!r}, salient={self.salient}"

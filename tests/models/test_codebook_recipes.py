@@ -82,8 +82,8 @@ def test_the_paper_s_recipe_is_algorithm_1(pooling, ratio, length, photos, devic
         ("ssnet_sift_paper", {"pooling": "plain"}, 2 * 128 * 64),
         ("ssnet_sift_paper", {"pooling": "plain", "encoder": "sparse"}, 21 * 1000),
         ("ssnet_paper", {"pooling": "plain"}, 2 * 128 * 9 * 32),
-        ("scc", {"num_codewords": 4000, "color_levels": 1}, 4000),
-        ("scc", {"num_codewords": 4000, "color_levels": 1, "spatial_levels": [1, 2, 3]}, 56_000),
+        ("scc", {"num_codewords": 4000, "opponent": False, "color_levels": 1}, 4000),
+        ("scc", {"num_codewords": 4000, "opponent": False, "color_levels": 1, "spatial_levels": [1, 2, 3]}, 56_000),
     ],
     ids=str,
 )

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.features import LocalFeatures, flatten_maps
 from ssnet_torch.nn.assignment import HardAssignment
 from ssnet_torch.nn.patch_color import PatchColor
 from ssnet_torch.nn.pooled_codes import PooledCodes
@@ -25,19 +25,26 @@ def features(device):
     [
         ({"norm": "histogram"}, [3 / 8, 1 / 8, 1 / 4, 1 / 4]),
         ({"norm": "histogram", "reduce": "max"}, [1 / 4] * 4),
+        ({"norm": "histogram", "salient": 0.25}, [0.6, 0.2, 0.1, 0.1]),
         ({"norm": "whole"}, [value / 18**0.5 for value in (3, 1, 2, 2)]),
-        ({"norm": "cells"}, [3 / 20**0.5, 1 / 20**0.5, 1 / 2, 1 / 2]),
-        ({"norm": "cells", "alpha": 0.5}, [(3 / 8) ** 0.5, (1 / 8) ** 0.5, 1 / 2, 1 / 2]),
+        ({"norm": "levels"}, [3 / 20**0.5, 1 / 20**0.5, 1 / 2, 1 / 2]),
+        ({"norm": "levels", "alpha": 0.5}, [(3 / 8) ** 0.5, (1 / 8) ** 0.5, 1 / 2, 1 / 2]),
     ],
     ids=str,
 )
 def test_the_image_and_its_salient_part_by_hand(settings, expected, device):
     words = HardAssignment(1, 2, random_start=True)
     words.codebook.centers.copy_(torch.tensor([[0.0], [1.0]]))
-    pool = PooledCodes(words, salient=True, **settings).to(device)
+    pool = PooledCodes(words, **{"salient": 1} | settings).to(device)
     torch.testing.assert_close(pool(features(device)).cpu(), torch.tensor([expected]))
     nothing = features(device).replace(mask=torch.zeros(1, 5, dtype=torch.bool, device=device))
     assert pool(nothing).tolist() == [[0] * pool.out_features]
+
+
+def test_each_level_of_a_pyramid_has_the_same_length(device):
+    pool = PooledCodes(HardAssignment(3, 5, random_start=True), spatial_levels=2).to(device)
+    cells = pool(flatten_maps(torch.randn(1, 3, 6, 6, device=device))).view(5, 5)
+    torch.testing.assert_close(cells.square().sum(1).cpu(), torch.tensor([1 / 2] + [1 / 8] * 4))
 
 
 def test_patch_colours_by_hand(device):

@@ -11,6 +11,7 @@ from ssnet_torch.models.model import Method
 from ssnet_torch.models.recipes.cnn import compact
 from ssnet_torch.models.recipes.encoders import create_encoder
 from ssnet_torch.nn.assignment import SoftAssignment
+from ssnet_torch.nn.channels import Channels
 from ssnet_torch.nn.coordinates import CoordinateCoding
 from ssnet_torch.nn.dense_sift import DenseSIFT
 from ssnet_torch.nn.fisher import FisherVector
@@ -22,7 +23,8 @@ from ssnet_torch.nn.ssnet import WeightedSecondOrder
 from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
 from ssnet_torch.nn.wiring import Branches, Chain, OnValues
 
-_NEIGHBORS = 8
+_NEIGHBORS = 5
+_NORMS = {"chi2": "histogram", "linear": "whole"}
 
 
 def fisher_sift(
@@ -59,12 +61,14 @@ def ssnet_sift(
     num_segments: int = 100,
     slic_backend: str = "native",
     saliency: bool = True,
+    salient_weight: float = 0.7,
     num_words: int = 256,
     gmp: bool = True,
     lambda1: float = 1.0,
     lambda2: float = 0.1,
     second_order: bool = True,
     mode: str = "max",
+    alpha: float = 0.25,
     out_features: int | None = None,
     head: str = "ridge",
 ) -> Method:
@@ -74,8 +78,9 @@ def ssnet_sift(
     reduce = _reduce(sift, reduce_to, color)
     words = OnValues(SoftAssignment(reduce.out_features, num_words, neighbors=min(_NEIGHBORS, num_words)))
     settings: dict[str, Any] = {"gmp": gmp, "lambda1": lambda1, "lambda2": lambda2, "second_order": second_order}
-    pairs = Chain(words, WeightedSecondOrder(num_words, num_segments, singles=0, mode=mode, **settings))
-    fisher = _fisher(reduce.out_features, coordinates, num_codewords, spatial_levels=spatial_levels, salient=saliency)
+    pairs = Chain(words, WeightedSecondOrder(num_words, num_segments, singles=0, mode=mode, alpha=alpha, **settings))
+    salient = salient_weight if saliency else 0
+    fisher = _fisher(reduce.out_features, coordinates, num_codewords, spatial_levels=spatial_levels, salient=salient)
     pool = Branches([fisher, pairs] if first_order else [pairs])
     stages = {"features": SalientFeatures(sift, regions), "reduce": reduce, "pool": pool}
     return Method(stages | compact(pool.out_features, out_features), partial(LinearHead, solver=head))
@@ -84,39 +89,40 @@ def ssnet_sift(
 def scc(
     *,
     step: int = 8,
-    bin_sizes: Sequence[int] = (4, 6, 8, 10),
+    bin_sizes: Sequence[int] = (3, 5, 8, 12),
     max_side: int = 320,
     opponent: bool = True,
     rotation_invariant: bool = False,
-    reduce_to: int = 128,
-    coordinates: float = 0.2,
+    reduce_to: int = 64,
+    coordinates: float = 0.1,
     angle_coordinate: bool = False,
     encoder: str = "soft",
-    num_codewords: int = 2000,
+    num_codewords: int = 1000,
     spatial_levels: int | Sequence[int] = 1,
     angle_levels: int | Sequence[int] = 1,
     color_levels: int | Sequence[int] = 3,
     pooling: str = "mean",
     kernel: str = "chi2",
-    gamma: float = 1.0,
+    gamma: float = 0.25,
 ) -> Method:
     """Spatial Coordinate Coding. The spatial pyramid that it replaces is ``coordinates=0, spatial_levels=3``."""
-    if kernel not in ("chi2", "linear"):
+    if kernel not in _NORMS:
         raise ValueError(f"Unknown kernel {kernel!r}: choose 'chi2' or 'linear'.")
     features = DenseSIFT(step, bin_sizes, opponent=opponent, rotation_invariant=rotation_invariant, max_side=max_side)
-    reduce = _reduce(features, reduce_to, color=False)
-    if coordinates:
-        reduce.append(CoordinateCoding(reduce.out_features, coordinates, angle=angle_coordinate))
     nearest = {"neighbors": min(_NEIGHBORS, num_codewords)} if encoder == "soft" else {}
-    coder = create_encoder(encoder, reduce.out_features, num_codewords, **nearest)
-    levels: dict[str, Any] = {
-        "spatial_levels": spatial_levels,
-        "angle_levels": angle_levels,
-        "color_levels": color_levels,
-    }
-    pool = PooledCodes(coder, reduce=pooling, norm="histogram" if kernel == "chi2" else "whole", **levels)
+    cells: dict[str, Any] = {"spatial_levels": spatial_levels, "angle_levels": angle_levels, "reduce": pooling}
+
+    def branch(planes: Channels, color_levels: int | Sequence[int]) -> Chain:
+        reduce = Chain(planes, OnValues(PCA(planes.out_features, reduce_to)))
+        if coordinates:
+            reduce.append(CoordinateCoding(reduce_to, coordinates, angle=angle_coordinate))
+        coder = create_encoder(encoder, reduce.out_features, num_codewords, **nearest)
+        return Chain(*reduce, PooledCodes(coder, norm=_NORMS[kernel], color_levels=color_levels, **cells))
+
+    # The colour planes get words of their own, which gain nothing from being sorted by colour again.
+    pool = Branches([branch(Channels(0, 128), color_levels), *([branch(Channels(128, 384), 1)] if opponent else [])])
     head = partial(KernelHead, Chi2Kernel(gamma)) if kernel == "chi2" else partial(LinearHead, solver="svm")
-    return Method({"features": features, "reduce": reduce, "pool": pool}, head)
+    return Method({"features": features, "pool": pool}, head)
 
 
 def _reduce(sift: DenseSIFT, width: int, color: bool) -> Chain:
