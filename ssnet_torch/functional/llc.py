@@ -8,6 +8,7 @@ from ssnet_torch.functional.assignment import nearest_codewords
 from ssnet_torch.functional.codes import check_rows, expand_codes, masked, nan_unless_finite
 from ssnet_torch.functional.normalize import safe_rsqrt
 from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.spectral import widest
 
 
 def llc(x: Tensor, codebook: Tensor, mask: Tensor | None = None, *, neighbors: int = 5, ridge: float = 1e-4) -> Tensor:
@@ -38,5 +39,7 @@ def llc_pairs(x: Tensor, codebook: Tensor, neighbors: int, ridge: float) -> tupl
     gram = matmul(offsets, offsets.mT)
     trace = gram.diagonal(dim1=2, dim2=3).sum(2)[..., None, None]
     system = gram * safe_rsqrt(trace).square() + ridge * torch.eye(neighbors, dtype=x.dtype, device=x.device)
-    weights = torch.linalg.solve_ex(system, torch.ones_like(system[..., :1])).result[..., 0]
+    # Compiled under autocast, a float32 solve would get a half-precision backward.
+    system = widest(system)
+    weights = torch.linalg.solve_ex(system, torch.ones_like(system[..., :1])).result[..., 0].to(x.dtype)
     return index, weights / weights.sum(2, keepdim=True) + nan_unless_finite(x)
