@@ -91,25 +91,24 @@ class SalientFeatures(nn.Module):
 
     def forward(self, images: Images) -> Features:
         labels, scores = self.superpixels(images)
-        kept = None
+        kept = chosen = None
         if self.ratio < 1 or self.crop_size:
             kept = select_salient(scores, region_sizes(labels.flatten(1), scores.shape[1]) > 0, self.ratio)
-        if self.crop_size:
-            count = max(1, math.ceil(self.ratio * scores.shape[1]))
-            chosen = kept.int().argsort(dim=1, descending=True, stable=True)[:, :count]  # type: ignore[union-attr]
-            images = _crop_regions(
-                resize(images, (_CROP_SOURCE_SIDE, _CROP_SOURCE_SIDE)), labels, chosen, self.crop_size
-            )
+            if self.crop_size:
+                count = max(1, math.ceil(self.ratio * scores.shape[1]))
+                chosen = kept.int().argsort(dim=1, descending=True, stable=True)[:, :count]
+                source = resize(images, (_CROP_SOURCE_SIDE, _CROP_SOURCE_SIDE))
+                images = _crop_regions(source, labels, chosen, self.crop_size)
 
         def place(features: LocalFeatures) -> LocalFeatures:
-            if self.crop_size:
+            if chosen is None:
+                region = regions_at(labels, features.xy)
+            else:
                 region = chosen.repeat_interleave(features.mask.shape[1], dim=1)
                 joined = {
                     name: part.unflatten(0, chosen.shape).flatten(1, 2) for name, part in features.tensors().items()
                 }
                 features = LocalFeatures(**joined)
-            else:
-                region = regions_at(labels, features.xy)
             mask = features.mask if kept is None else features.mask & kept.gather(1, region)
             return features.replace(mask=mask, region=torch.where(mask, region, -1), weight=scores.gather(1, region))
 
