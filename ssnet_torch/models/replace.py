@@ -40,6 +40,8 @@ class PooledClassifier(nn.Module):
         """Start a new head; with 0 classes the model gives descriptors."""
         if global_pool is not None:
             raise ValueError("The pool cannot be changed here: call replace_head on the original model again.")
+        if num_classes < 0:
+            raise ValueError(f"num_classes must be positive, or 0 for descriptors; got {num_classes}.")
         head = LinearHead(self.head_hidden_size, num_classes) if num_classes else nn.Identity()  # type: ignore[arg-type]
         self.head: nn.Module = head.to(self.backbone.mean).train(self.training)
         self.num_classes = self.blueprint["num_classes"] = self.pretrained_cfg["num_classes"] = num_classes
@@ -99,6 +101,8 @@ def replace_head(
         superpixels = Superpixels(pool.num_regions) if blueprint["pool"] == "ssnet" else None  # type: ignore[arg-type]
     elif settings or not hasattr(pool, "out_features"):
         raise ValueError("A pool given as a module must have out_features, and takes no further settings.")
+    elif (width := getattr(pool, "in_channels", backbone.channels[0])) != backbone.channels[0]:
+        raise ValueError(f"The pool has {width} in_channels, but the network's maps have {backbone.channels[0]}.")
     result = PooledClassifier(backbone, pool.to(backbone.mean), superpixels, blueprint).train(model.training)
     # Parts that the caller had put in a mode of their own, such as frozen BatchNorm, stay in it.
     modes = {name: part.training for name, part in model.named_modules()}

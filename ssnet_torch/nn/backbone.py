@@ -18,7 +18,8 @@ MapCache = Callable[[Callable[[Tensor], list[Tensor]], Tensor], list[Tensor]]
 class Backbone(nn.Module):
     """Map normalised ``(B, 3, H, W)`` images to a list of ``(B, C, h, w)`` maps, one for each of ``layers``.
 
-    It shares its weights with ``net``, and leaves out those that the maps do not depend on, such as the classifier's.
+    It shares its weights with ``net``. Of a timm or torchvision classifier, it leaves out those that the maps do not
+    depend on, such as the head's. Any other module is kept whole.
 
     Args:
         net: A timm or torchvision classifier, or any module that returns a map or a list of maps. Its
@@ -88,7 +89,7 @@ class Backbone(nn.Module):
             self.net.eval()
             for parameter in frozen:
                 parameter.requires_grad_(parameter.is_floating_point())
-            maps = self._maps(self.mean.new_zeros(1, 3, self.usual_size, self.usual_size))
+            maps = self._maps(self.mean.new_zeros(1, getattr(self.net, "in_chans", 3), *[self.usual_size] * 2))
         finally:
             for hook in hooks:
                 hook.remove()

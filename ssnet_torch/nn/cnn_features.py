@@ -49,6 +49,8 @@ class CNNFeatures(nn.Module):
         window: int = 1,
     ) -> None:
         super().__init__()
+        if window < 1:
+            raise ValueError(f"window must be at least 1, got {window}.")
         self.backbone = backbone if isinstance(backbone, Backbone) else Backbone(backbone, layers)
         self.scales = _checked(self.backbone, scales, max_side)
         self.max_side, self.window = max_side, window

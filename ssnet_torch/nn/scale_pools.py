@@ -18,8 +18,7 @@ class ScaleAverage(nn.Module):
         self.num_scales, self.alpha, self.out_features = num_scales, alpha, num_scales * in_features
 
     def forward(self, features: LocalFeatures) -> Tensor:
-        scale = torch.where(features.mask, 0 if features.scale is None else features.scale, -1)
-        means = pool_regions(features.values, scale, self.num_scales, reduce="mean")
+        means = pool_regions(features.values, _scale_partition(features), self.num_scales, reduce="mean")
         return l2_normalize(power_normalize(means, self.alpha)).flatten(1) / self.num_scales**0.5
 
 
@@ -37,5 +36,10 @@ class ScalePyramids(nn.Module):
     def forward(self, features: LocalFeatures) -> Tensor:
         if self.signed:
             features = features.replace(values=torch.cat([features.values, -features.values], dim=2))
-        scales = [features.replace(mask=features.mask & (features.scale == index)) for index in range(self.num_scales)]
+        partition = _scale_partition(features)
+        scales = [features.replace(mask=partition == index) for index in range(self.num_scales)]
         return torch.cat([feature_pyramid(scale, self.levels) for scale in scales], dim=1) / self.num_scales
+
+
+def _scale_partition(features: LocalFeatures) -> Tensor:
+    return torch.where(features.mask, 0 if features.scale is None else features.scale, -1)

@@ -57,7 +57,7 @@ class WeightedSecondOrder(nn.Module):
         super().__init__()
         if not (0 <= singles <= 1 and 0 <= saliency_floor <= 1):
             raise ValueError(f"singles and saliency_floor must lie in [0, 1], got {singles} and {saliency_floor}.")
-        self.num_regions, self.unit, self.singles = num_regions, unit, singles
+        self.in_features, self.num_regions, self.unit, self.singles = in_features, num_regions, unit, singles
         self.saliency_floor, self.coordinates = saliency_floor, coordinates
         self.region_pool = SuperpixelPool(gmp=gmp, lambda1=lambda1, lambda2=lambda2, sigma=sigma)
         width = in_features + (3 if coordinates else 0)
@@ -89,6 +89,8 @@ class WeightedSecondOrder(nn.Module):
         return self._pool(features, codes, vectors, means, inside.any(2))
 
     def _codes(self, features: LocalFeatures) -> Tensor:
+        if (shape := features.values.shape)[-1] != self.in_features:
+            raise ValueError(f"WeightedSecondOrder expected {self.in_features} features, got shape {tuple(shape)}.")
         codes = torch.where(features.mask[..., None], widen(features.values), 0)
         return l2_normalize(codes) if self.unit else codes
 
@@ -132,7 +134,8 @@ def _areas(features: LocalFeatures) -> Tensor | float:
     if features.scale is None:
         return 1.0
     scale = features.scale.clamp(max=_MAX_SCALES - 1)
-    return 1 / region_sizes(torch.where(features.mask, scale, -1), _MAX_SCALES).gather(1, scale).clamp(min=1)
+    sizes = region_sizes(torch.where(features.mask, scale, -1), _MAX_SCALES).gather(1, scale)
+    return 1 / sizes.clamp(min=1).to(widen(features.xy).dtype)
 
 
 class SSNetPool(nn.Module):
@@ -182,6 +185,10 @@ class SSNetPool(nn.Module):
         features.region = regions_at(labels, features.xy)
         if saliency is None:
             return self.pool(features)
+        if saliency.ndim != 2 or saliency.shape[0] != maps.shape[0]:
+            raise ValueError(
+                f"Expected saliency of shape ({maps.shape[0]}, R), a score for each label, got {tuple(saliency.shape)}."
+            )
         saliency = widen(saliency) + 1e-12
         features.weight = (saliency / saliency.amax(1, keepdim=True)).gather(1, features.region)
         return self.pool(features, saliency.shape[1])
