@@ -129,24 +129,6 @@ def test_empty_input(encoder, x, region, batch, length, differentiated):
             assert_close(encoder.pool(x, region, 4, reduce), x.new_zeros(batch, 4, encoder.out_features))
 
 
-def test_half_precision(encoder, x, region):
-    x = x.bfloat16()
-    with torch.autocast(x.device.type, torch.bfloat16):
-        found = encoder(x), encoder.pool(x, region, 4)
-    assert_close(found, (encoder(x.float()), encoder.pool(x.float(), region, 4)))
-    rounded = encoder.bfloat16()(x), encoder.pool(x, region, 4)
-    assert_close(rounded, (encoder.float()(x), encoder.pool(x, region, 4)))
-
-
-def test_compiles_and_exports(encoder, x, region):
-    def run(x):
-        return encoder(x, region >= 0), encoder.pool(x, region, 4)
-
-    torch.compiler.reset()
-    assert_close(torch.compile(run, fullgraph=True, backend="aot_eager")(x), run(x))
-    assert_close(torch.export.export(encoder, (x,)).module()(2 * x), encoder(2 * x))
-
-
 def test_an_unfitted_encoder_says_so(name):
     with pytest.raises(RuntimeError, match="not fitted"):
         ENCODERS[name][0]().pool(torch.zeros(1, 2, 4), torch.zeros(1, 2, dtype=torch.int64), 1)

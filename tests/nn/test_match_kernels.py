@@ -15,7 +15,6 @@ def test_each_kernel_sees_its_own_slice(device):
         + 0.5 * a[:, 5:] @ b[:, 5:].T
     )
     assert_close(kernel(a, b), expected)
-    assert_close(torch.export.export(kernel, (a, b)).module()(a, b), expected)
 
 
 def test_bad_settings_are_named():

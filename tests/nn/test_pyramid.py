@@ -17,14 +17,6 @@ def pool(request, device):
     return (SpatialPyramidPool(3) if request.param == "pool" else SpatialPyramidMatchKernel(3, 3, 5)).to(device)
 
 
-def test_shapes_and_gradcheck(pool, device):
-    maps = (torch.rand(2, 3, 3, 2, dtype=torch.float64, device=device) + 0.1).requires_grad_()
-    assert pool(maps[:0]).shape == (0, pool.out_features)
-    assert torch.autograd.gradcheck(pool.double(), maps)
-    with pytest.raises(ValueError, match=r"\(B, 3, H, W\)"):
-        pool(maps[:, :2])
-
-
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
 def test_bad_empty_and_zero_images_keep_to_themselves(pool, bad, device):
     maps, mask = torch.randn(4, 3, 5, 6, device=device), torch.ones(4, 5, 6, dtype=torch.bool, device=device)
@@ -37,29 +29,10 @@ def test_bad_empty_and_zero_images_keep_to_themselves(pool, bad, device):
     assert not (pooled[2:].any() or maps.grad[2:].any())
 
 
-def test_half_precision_compile_and_export(pool, device):
-    maps = (300 * torch.rand(2, 3, 9, 9, device=device)).half().requires_grad_()
-    expected = pool.bfloat16().float()(maps.float())
-    upstream = torch.randn_like(expected)
-    with torch.autocast(device.type, torch.bfloat16):
-        result = torch.compile(pool.bfloat16(), fullgraph=True, backend="aot_eager")(maps)
-    assert_close(result, expected)
-    assert_close(torch.autograd.grad(result, maps, upstream), torch.autograd.grad(expected, maps, upstream))
-    assert_close(torch.export.export(pool, (maps,)).module()(maps), expected)
-
-
 def test_the_pool_is_the_scaled_root_of_the_histograms(device):
     maps = torch.randn(1, 6, 5, 7, dtype=torch.float64, device=device)
     histograms = torch.cat([reference.level_histogram(maps[0], level) / 2 for level in range(2)])
     assert_close(SpatialPyramidPool(6, levels=2)(maps)[0].cpu(), (6 * histograms).sqrt())
-
-
-def test_the_pool_runs_in_onnxruntime_at_another_batch_size():
-    runtime = pytest.importorskip("onnxruntime")
-    pool, maps = SpatialPyramidPool(6).eval(), torch.randn(5, 6, 7, 9)
-    program = torch.onnx.export(pool, (maps[:2],), dynamic_shapes=({0: torch.export.Dim("batch")},), verbose=False)
-    (result,) = runtime.InferenceSession(program.model_proto.SerializeToString()).run(None, {"maps": maps.numpy()})
-    assert_close(torch.from_numpy(result), pool(maps))
 
 
 def test_gram_is_equation_3(device):

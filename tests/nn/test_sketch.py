@@ -27,12 +27,6 @@ def test_the_seed_decides_and_a_checkpoint_overrides_it():
     assert torch.equal(first(x), other.bfloat16()(x))
 
 
-def test_gradients_and_an_empty_batch(device):
-    sketch, x = Sketch(11, 4).to(device), torch.randn(2, 11, dtype=torch.float64, device=device, requires_grad=True)
-    assert torch.autograd.gradcheck(sketch, x)
-    assert sketch(x[:0]).shape == (0, 4)
-
-
 def test_wrong_widths_are_named():
     with pytest.raises(ValueError, match="full width, 5; got 6"):
         Sketch(5, 6)

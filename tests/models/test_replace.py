@@ -1,0 +1,187 @@
+import copy
+import pickle
+
+import pytest
+import timm
+import torch
+import torch.nn.functional as F
+from torch.testing import assert_close
+
+from ssnet_torch import fit, load, nn, replace_head, save
+from ssnet_torch.models.pools import POOLS
+from tests.nn.networks import NETWORKS, SIDE, network, pooled_maps
+
+each_network = pytest.mark.parametrize("name", NETWORKS)
+
+
+@pytest.fixture
+def x(device):
+    return torch.randn(2, 3, SIDE, SIDE, device=device)
+
+
+def lacking_gradients(model, x):
+    model.train()(x).square().sum().backward()
+    trainable = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
+    return [name for name, grad in trainable.items() if grad is None or not grad.isfinite().all()]
+
+
+@each_network
+def test_the_pool_gets_the_maps_that_the_old_one_got(name, x, device):
+    net = network(name).to(device)
+    model, expected = replace_head(net, reduce_to=8), pooled_maps(name, net, x)
+    assert expected.std((2, 3)).mean() > 1e-2
+    assert_close(model.forward_features(x), expected, atol=1e-4, rtol=1e-4)
+    with torch.no_grad():
+        assert_close(model(x), model.head(model.pool(expected)), atol=1e-3, rtol=1e-3)
+    assert (model.num_features, model.num_classes) == (expected.shape[1], 5)
+
+
+@each_network
+def test_training_reaches_every_parameter_and_spares_the_original(name, x, device):
+    net = network(name).to(device)
+    before, structure = copy.deepcopy(net.state_dict()), repr(net)
+    model = replace_head(net, num_classes=3, reduce_to=8)
+    assert not lacking_gradients(model, x)
+    assert next(model.backbone.parameters()).grad.any()
+    torch.optim.SGD(model.parameters(), lr=1).step()
+    assert_close(net.state_dict(), before, atol=0, rtol=0)
+    assert repr(net) == structure and not any(part.training for part in net.modules())
+    assert all(parameter.requires_grad and parameter.grad is None for parameter in net.parameters())
+
+
+@each_network
+def test_copies_and_checkpoints_give_the_same_logits(name, tmp_path):
+    model, x = replace_head(network(name), num_classes=3, reduce_to=8), torch.randn(2, 3, SIDE, SIDE)
+    with torch.no_grad():
+        next(model.backbone.parameters()).mul_(2)
+    save(model, tmp_path / "model.ckpt")
+    for twin in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), load(tmp_path / "model.ckpt", network(name))):
+        assert_close(twin(x), model(x))
+
+
+@pytest.mark.parametrize("name", ["timm-vit-distilled", "timm-efficientnet", "torchvision-vit", "torchvision-swin"])
+def test_timms_conventions(name, x, device):
+    net = network(name).to(device)
+    model = replace_head(net, num_classes=3, reduce_to=8)
+    maps = model.forward_features(x)
+    descriptors = model.forward_head(maps, pre_logits=True)
+    assert descriptors.shape == (2, model.head_hidden_size)
+    assert_close([model.forward_head(maps), model.get_classifier()(descriptors)], [model(x)] * 2)
+    assert model.get_submodule(model.pretrained_cfg["classifier"]) is model.get_classifier()
+
+    config = timm.data.resolve_data_config({}, model=model)
+    if name.startswith("timm"):
+        assert config == timm.data.resolve_data_config({}, model=net)
+        assert isinstance(model.get_submodule(model.pretrained_cfg["first_conv"]), torch.nn.Conv2d)
+    else:
+        assert config["input_size"] == ((3, SIDE, SIDE) if "vit" in name else (3, 224, 224))
+        assert config["mean"] == timm.data.IMAGENET_DEFAULT_MEAN
+
+    model.reset_classifier(7)
+    assert model(x).shape == (2, model.num_classes) == (2, 7)
+    model.reset_classifier(0)
+    assert_close(model(x), descriptors)
+
+
+@pytest.mark.parametrize("name", ["timm-swin", "timm-convnext", "timm-vit-registers"])
+def test_maps_as_high_and_wide_as_they_are_deep(name, device):
+    settings = {
+        "timm-swin": {"embed_dim": 1, "num_heads": [1, 1, 1]},
+        "timm-convnext": {"dims": (4, 4, 4, 4)},
+        "timm-vit-registers": {"embed_dim": 4},
+    }
+    net = NETWORKS[name][0](**settings[name]).to(device).eval()
+    x = torch.randn(4, 3, *[2 * SIDE if name == "timm-convnext" else SIDE] * 2, device=device)
+    for parameter in net.parameters():
+        torch.nn.init.normal_(parameter)
+    maps = replace_head(net).forward_features(x)
+    assert maps.shape == (4, 4, 4, 4)
+    assert_close(maps, pooled_maps(name, net, x), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("pool", POOLS)
+def test_each_named_pool_fits_trains_and_loads(pool, tmp_path, device):
+    model = replace_head(timm.create_model("test_resnet").to(device), pool, 2)
+    x, labels = torch.randn(24, 3, SIDE, SIDE, device=device), torch.arange(24, device=device) % 2
+    x[:, 0] += labels[:, None, None]
+    assert type(model.pool) is POOLS[pool]
+    assert not lacking_gradients(model, x)
+    fit(model, [(x, labels)], progress=False)
+    assert model.eval()(x).argmax(1).tolist() == labels.tolist()
+    save(model, tmp_path / "model.ckpt")
+    assert_close(load(tmp_path / "model.ckpt").to(device)(x), model(x))
+
+
+@pytest.fixture
+def ssnet(x, device):
+    """A model with superpixels, and its logits worked out from the images before they were normalised."""
+    net = network("timm-vit").to(device)
+    model, images = replace_head(net, "ssnet", 3, reduce_to=8, num_regions=9), torch.rand(2, 3, 3, 3, device=device)
+    images = F.interpolate(images, SIDE)
+    x.copy_(2 * images - 1)
+    maps = pooled_maps("timm-vit", net, x)
+    logits = model.head(model.pool(maps, None, *nn.Superpixels(9)(images)))
+    assert (logits - model.head(model.pool(maps))).abs().max() > 0.1
+    return model, logits
+
+
+def test_ssnet_pools_over_the_images_superpixels(ssnet, x):
+    model, expected = ssnet
+    assert_close([model(x), model.forward_head(model.forward_features(x))], [expected] * 2, atol=1e-4, rtol=0)
+    assert_close(torch.export.export(model, (x.flip(0),)).module()(x), expected, atol=1e-4, rtol=0)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        assert_close(model(x), expected, atol=0.02, rtol=0)
+    assert_close(model.bfloat16()(x.bfloat16()), expected, atol=0.02, rtol=0)
+
+
+def test_ssnet_keeps_its_superpixels_when_compiled(ssnet, x):
+    model, expected = ssnet
+    torch.compiler.reset()
+    with torch.autocast(x.device.type, torch.bfloat16):
+        logits = torch.compile(model, fullgraph=True, backend="aot_eager")(x)
+    assert_close(logits, expected, atol=0.02, rtol=0)
+    first = next(model.parameters())
+    found, wanted = (torch.autograd.grad(y.sum(), first)[0].flatten() for y in (logits, model(x)))
+    assert F.cosine_similarity(found, wanted, dim=0) > 0.99
+    maps = torch.compile(model.forward_features, fullgraph=True, backend="eager")(x)
+    assert_close(model.forward_head(maps), expected, atol=1e-4, rtol=0)
+
+
+def test_frozen_parts_stay_frozen(device):
+    net = network("timm-resnet").to(device).train()
+    net.bn1.eval().requires_grad_(False)
+    model = replace_head(net)
+    assert model.training and model.backbone.net.layer1.training and not model.backbone.net.bn1.training
+    assert [name for name, p in model.named_parameters() if not p.requires_grad] == [
+        f"backbone.net.bn1.{name}" for name in ("weight", "bias")
+    ]
+
+
+@pytest.mark.parametrize("pool", ["second_order", "ssnet"])
+def test_a_network_for_grey_images(pool, x, device):
+    model = replace_head(timm.create_model("test_resnet", in_chans=1).to(device), pool, 3)
+    assert not lacking_gradients(model, x[:, :1])
+
+
+def test_a_pool_of_ones_own(tmp_path):
+    net, x = network("torchvision-convnext").double(), torch.randn(2, 3, SIDE, SIDE, dtype=torch.float64)
+    model = replace_head(net, nn.VLADPool(16, 4, 3), 0)
+    assert_close(model(x), model.pool(pooled_maps("torchvision-convnext", net, x)))
+    save(model, tmp_path / "model.ckpt")
+    assert_close(load(tmp_path / "model.ckpt", net, nn.VLADPool(16, 4, 3))(x), model(x))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"pool": "mean"}, "The pools are second_order"),
+        ({"reduce": 8}, "It has reduce_to"),
+        ({"pool": "ssnet", "reduce": 8}, "It has reduce_to"),
+        ({"pool": torch.nn.Flatten()}, "must have out_features"),
+        ({"pool": nn.SecondOrderPool(3)}, "has 3 in_channels, but the network's maps have 16"),
+        ({"num_classes": -1}, "num_classes"),
+    ],
+)
+def test_mistakes_are_named(settings, message):
+    with pytest.raises(ValueError, match=message):
+        replace_head(network("torchvision-convnext"), **settings)

@@ -1,0 +1,375 @@
+"""The table of layers. Listing one here gives it every test in test_contract.py and test_export.py."""
+
+import copy
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import scipy.linalg
+import torch
+import torch.nn.functional as F
+
+import ssnet_torch
+from ssnet_torch import nn
+from ssnet_torch.functional.features import LocalFeatures, flatten_maps, join_scales
+from ssnet_torch.nn.scale_pools import ScaleAverage, ScalePyramids
+from tests.functional.test_sparse_code import scikit_learn_codes
+from tests.reference import dense_sift, encoders, gmp, pyramid, ssnet
+from tests.reference.ssnet import unit
+
+C, REGIONS = 6, 4
+LABELS, SALIENCY = torch.tensor([[0, 0, 1, 1, 1], [0, 3, 3, 3, 1], [0, 3, 3, 3, 1]]), torch.tensor([1, 0, 0.5, 2])
+
+
+def maps(count):
+    return torch.randn(count, C, 3, 5)
+
+
+def rows(count):
+    return torch.randn(count, 9, C)
+
+
+def vectors(count):
+    return torch.randn(count, C)
+
+
+def matrices(count):
+    x = rows(count)
+    return x.mT @ x / 9 + torch.eye(C)
+
+
+def images(count):
+    return torch.rand(count, 3, 32, 32)
+
+
+@dataclasses.dataclass
+class Case:
+    """One layer with one set of settings.
+
+    Attributes:
+        make: Builds it, unfitted. A pool's takes the channels and the width to reduce them to, both optional.
+        reference: From the fitted float64 layer and one image's input, without padding, to that image's output.
+        sample: Draws a batch of inputs. Those of ``maps`` and ``rows`` come with a mask.
+        call: From the layer, the input and the mask to one tensor. Outputs for single rows come last along axis 1.
+        rounds: Whether half precision is meant to show in its result, as it does in a network's.
+    """
+
+    make: Callable
+    reference: Callable
+    sample: Callable = maps
+    call: Callable = lambda layer, x, mask: layer(x) if mask is None else layer(x, mask)
+    rounds: bool = False
+
+
+class Subject(torch.nn.Module):
+    """A case as a module from an input and a mask to one tensor."""
+
+    def __init__(self, case, *widths):
+        super().__init__()
+        self.layer, self.call = case.make(*widths), case.call
+
+    def forward(self, x, mask=None):
+        return self.call(self.layer, x, mask)
+
+
+@functools.cache
+def _fitted(name):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        return ssnet_torch.fit(Subject(LAYERS[name]), [LAYERS[name].sample(24)], progress=False)
+
+
+def fitted(name, device):
+    return copy.deepcopy(_fitted(name)).to(device)
+
+
+def full_mask(name, x):
+    """The mask that keeps all of the input, for the layers that take one."""
+    where = {maps: (slice(None), 0), rows: (..., 0)}.get(LAYERS[name].sample)
+    return where and torch.ones_like(x[where], dtype=torch.bool)
+
+
+def inputs(name, device, count=2):
+    """A batch, and a mask that leaves out the end of its first image."""
+    x = LAYERS[name].sample(count).to(device)
+    if (mask := full_mask(name, x)) is not None:
+        mask[:1, ..., -2:] = False
+    return x, mask
+
+
+def features(x, mask=None):
+    """Rows with traits that follow from their index alone. Region 2 is empty, and masked rows' traits are NaN."""
+    mask = torch.ones_like(x[..., 0], dtype=torch.bool) if mask is None else mask
+    index = torch.arange(x.shape[1], device=x.device).expand_as(mask)
+    place = torch.where(mask, index.to(torch.promote_types(x.dtype, torch.float32)) + 1, torch.nan)
+    return LocalFeatures(
+        values=x,
+        xy=torch.stack([place * 0.618 % 1, place * 0.274 % 1], dim=2),
+        mask=mask,
+        scale=(index % 4 == 0).long(),
+        region=torch.where(mask, index % 3 * 3 // 2, -1),
+        weight=place * 0.37 % 1,
+    )
+
+
+def traits(x, *names):
+    return [getattr(features(x[None]), name)[0] for name in names]
+
+
+def over_regions(layer, x, mask):
+    placed = features(x, mask)
+    return layer(x, placed.xy, placed.region, REGIONS)
+
+
+def over_features(layer, x, mask):
+    return layer(features(x, mask))
+
+
+def over_scales(layer, x, mask):
+    coarse = flatten_maps(x[..., ::2, ::2], None if mask is None else mask[:, ::2, ::2])
+    return layer(join_scales([flatten_maps(x, mask), coarse]))
+
+
+def over_labels(layer, x, mask):
+    return layer(x, mask, LABELS.to(x.device).expand(x.shape[0], -1, -1), SALIENCY.to(x).expand(x.shape[0], -1))
+
+
+def reduced(pool, x):
+    return x if pool.reduce is None else (x - pool.reduce.mean) @ pool.reduce.weight.T
+
+
+def signed_root(x):
+    return x.sign() * x.abs().sqrt()
+
+
+def histograms(x):
+    return torch.cat([pyramid.level_histogram(x, level) / share for level, share in enumerate([4, 4, 2])])
+
+
+def second_order_pool(mode, exact=False):
+    return Case(
+        lambda c=C, d=4: nn.SecondOrderPool(c, d, mode, **({"iterations": None} if exact else {})),
+        lambda pool, x: ssnet.descriptor(reduced(pool, ssnet.cells(x)[0]), mode, exact),
+    )
+
+
+def wide_second_order(mode):
+    """With more channels than rows, which takes the N x N path."""
+    return Case(
+        lambda: nn.SecondOrder(2 * C, mode),
+        lambda layer, x: ssnet.descriptor(torch.cat([x, x.abs()], dim=1), mode),
+        rows,
+        lambda layer, x, mask: layer(torch.cat([x, x.nan_to_num().abs()], dim=2), mask),
+    )
+
+
+def generalized_max_pool(pool, x):
+    values = ssnet.cells(x)[0]
+    return unit(gmp.generalized_max_pool(values, values.square().sum(1).mean().item()))
+
+
+def ssnet_over_blocks(pool, x):
+    values, xy = ssnet.cells(x)
+    return ssnet.weighted_second_order(reduced(pool, values), xy, ssnet.blocks(*x.shape[1:]))
+
+
+def ssnet_over_labels(pool, x):
+    values, xy = ssnet.cells(x)
+    region = ssnet.labels_at(LABELS, xy)
+    return ssnet.weighted_second_order(reduced(pool, values), xy, region, (SALIENCY / 2).double()[region])
+
+
+def codebook_pool(codes):
+    def reference(pool, x):
+        values = ssnet.cells(x)[0]
+        values = reduced(pool, (values - values.mean()) / values.square().mean().sqrt())
+        return unit(signed_root(codes(pool.encoder.codebook, values).mean(0)))
+
+    return reference
+
+
+def prototype_scores(layer, x):
+    grids = (10 * layer.logits).exp().mT.unflatten(2, (4, 4))
+    scores = torch.stack([pyramid.dspmk(x, grid) for grid in grids])
+    return (scores - scores.mean()) / (scores.var(correction=0) + 1e-8).sqrt()
+
+
+def fisher(book, x):
+    return encoders.fisher_codes(x, book.means, book.variances, book.priors)
+
+
+def hard(book, x):
+    return encoders.hard_codes(x, book.centers)
+
+
+def soft(book, x, neighbors=None):
+    return encoders.soft_codes(x, book.centers, book.sigma, neighbors)
+
+
+def soft_vlad(book, x):
+    return encoders.vlad_codes(x, book.centers, soft(book, x))
+
+
+def encoder(make, codes):
+    """Both of an encoder's paths: each region's mean code, and then each row's own."""
+
+    def reference(layer, x):
+        single = codes(getattr(layer, "codebook", layer), x)
+        return torch.cat([encoders.pool(single, *traits(x, "region"), REGIONS, "mean"), single])
+
+    def call(layer, x, mask):
+        return torch.cat([layer.pool(x, features(x, mask).region, REGIONS), layer(x, mask)], dim=1)
+
+    return Case(make, reference, rows, call)
+
+
+def gmp_weights(layer, x):
+    return gmp.gmp_weights(x[None], *(trait[None] for trait in traits(x, "xy", "region")), REGIONS, 1.0, 0.1)[0]
+
+
+def quarters(layer, x):
+    across, down = (traits(x, "xy")[0] >= 0.5).long().T
+    return torch.cat([x.amax(0), encoders.pool(x, 2 * down + across, 4, "max").flatten()])
+
+
+def kernel(make, reference):
+    """Each input holds a row for either side, so that both get gradients. An image's output is its own pair's."""
+    return Case(
+        make,
+        lambda layer, x: reference(x[:1], x[1:])[0],
+        lambda count: torch.rand(count, 2, C),
+        lambda layer, x, mask: layer(x[:, 0], x[:, 1]).diagonal()[:, None],
+    )
+
+
+def matrix_root(layer, a):
+    return torch.tensor(scipy.linalg.sqrtm(a.numpy()))
+
+
+def root_sift(layer, x):
+    descriptors = torch.tensor(dense_sift.dense_sift(x[0].numpy(), 3, 2))
+    return (descriptors / descriptors.sum(1, keepdim=True)).sqrt()
+
+
+def network(make, cells):
+    """A stage around a network of one convolution. ``cells`` finds the ``(B, N, C)`` values in its output."""
+
+    def reference(layer, x):
+        weight, bias = layer.parameters()
+        mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
+        return ssnet.cells(F.conv2d(x if isinstance(layer, nn.Backbone) else (x - mean) / std, weight, bias, 16))[0]
+
+    return Case(
+        lambda: make(torch.nn.Conv2d(3, 4, 16, 16)), reference, images, lambda layer, x, mask: cells(layer(x)), True
+    )
+
+
+# Inductor compiles these.
+SIX_POOLS = {
+    "SecondOrderPool": second_order_pool("sqrt"),
+    "GeneralizedMaxPool": Case(lambda c=C, d=4: nn.GeneralizedMaxPool(c), generalized_max_pool),
+    "SSNetPool": Case(lambda c=C, d=4: nn.SSNetPool(c, d), ssnet_over_blocks),
+    "FisherPool": Case(lambda c=C, d=4: nn.FisherPool(c, d, 3), codebook_pool(fisher)),
+    "VLADPool": Case(lambda c=C, d=4: nn.VLADPool(c, d, 3), codebook_pool(soft_vlad)),
+    "SpatialPyramidPool": Case(
+        lambda c=C, d=4: nn.SpatialPyramidPool(c), lambda pool, x: (len(x) * histograms(x)).sqrt()
+    ),
+}
+POOLS = SIX_POOLS | {
+    "SecondOrderPool-exact": second_order_pool("sqrt", exact=True),
+    "SecondOrderPool-log": second_order_pool("log"),
+    "SecondOrderPool-max": second_order_pool("max"),
+    "SSNetPool-labels": Case(lambda c=C, d=4: nn.SSNetPool(c, d), ssnet_over_labels, call=over_labels),
+    "SpatialPyramidMatchKernel": Case(lambda c=C, d=4: nn.SpatialPyramidMatchKernel(c, 3, 5), prototype_scores),
+}
+LAYERS = POOLS | {
+    "PCA": Case(lambda: nn.PCA(C, 4, whiten=0.5), lambda pca, x: (x - pca.mean) @ pca.weight.T, rows),
+    "GaussianMixture": Case(
+        lambda: nn.GaussianMixture(C, 3),
+        lambda book, x: encoders.posteriors(x, book.means, book.variances, book.priors),
+        rows,
+    ),
+    "Dictionary": Case(
+        lambda: nn.Dictionary(C, 4, iterations=2), lambda book, x: scikit_learn_codes(x, book.atoms, 0.15), rows
+    ),
+    "HardAssignment": encoder(lambda: nn.HardAssignment(C, 4), hard),
+    "SoftAssignment": encoder(lambda: nn.SoftAssignment(C, 4), soft),
+    "SoftAssignment-local": encoder(lambda: nn.SoftAssignment(C, 4, neighbors=2), lambda book, x: soft(book, x, 2)),
+    "LLC": encoder(lambda: nn.LLC(C, 4, neighbors=3), lambda book, x: encoders.llc_codes(x, book.centers, 3, 1e-4)),
+    "SparseCoding": encoder(
+        lambda: nn.SparseCoding(C, 4, iterations=2),
+        lambda book, x: scikit_learn_codes(F.normalize(x), book.atoms, 0.15).abs(),
+    ),
+    "VLAD": encoder(lambda: nn.VLAD(C, 3), lambda book, x: encoders.vlad_codes(x, book.centers, hard(book, x))),
+    "FisherVector": encoder(lambda: nn.FisherVector(C, 3), fisher),
+    "ReducedCodes": encoder(
+        lambda: nn.ReducedCodes(nn.FisherVector(C, 3), 7, min_share=0),
+        lambda layer, x: fisher(layer.encoder.codebook, x) @ layer.projection,
+    ),
+    "CoordinateCoding": Case(
+        lambda: nn.CoordinateCoding(C, 0.36),
+        lambda layer, x: torch.cat([0.8 * x, 0.6 * traits(x, "xy")[0]], dim=1),
+        rows,
+        lambda *arguments: over_features(*arguments).values,
+    ),
+    "GMPWeights": Case(nn.GMPWeights, gmp_weights, rows, over_regions),
+    "SuperpixelPool": Case(
+        nn.SuperpixelPool,
+        lambda pool, x: gmp.pool_regions(x[None], traits(x, "region")[0][None], REGIONS, gmp_weights(pool, x)[None])[0],
+        rows,
+        over_regions,
+    ),
+    "WeightedSecondOrder": Case(
+        lambda: nn.WeightedSecondOrder(C, REGIONS),
+        lambda layer, x: ssnet.weighted_second_order(x, *traits(x, "xy", "region", "weight", "scale")),
+        rows,
+        over_features,
+    ),
+    "SecondOrder": wide_second_order("sqrt"),
+    "SecondOrder-log": wide_second_order("log"),
+    "PyramidPool": Case(lambda: nn.PyramidPool(C, spatial_levels=2, reduce="max"), quarters, rows, over_features),
+    "ScaleAverage": Case(
+        lambda: ScaleAverage(C, 2),
+        lambda pool, x: torch.cat([unit(signed_root(x[:, ::k, ::k].mean((1, 2)))) for k in (1, 2)]) / 2**0.5,
+        call=over_scales,
+    ),
+    "ScalePyramids": Case(
+        lambda: ScalePyramids(C, 2, signed=True),
+        lambda pool, x: torch.cat([histograms(torch.cat([x, -x])[:, ::k, ::k]) for k in (1, 2)]) / 2,
+        call=over_scales,
+    ),
+    "MatrixLog": Case(
+        lambda: nn.MatrixLog(0.5), lambda layer, a: torch.tensor(scipy.linalg.logm(a + 0.5 * torch.eye(C))), matrices
+    ),
+    "MatrixSqrt": Case(nn.MatrixSqrt, matrix_root, matrices),
+    # The iteration adds a ridge as large as its input's rounding.
+    "MatrixSqrt-iterated": Case(lambda: nn.MatrixSqrt(5), matrix_root, matrices, rounds=True),
+    "PowerNorm": Case(nn.PowerNorm, lambda layer, x: signed_root(x), vectors),
+    "Sketch": Case(
+        lambda: nn.Sketch(C, 4, seed=int(torch.randint(1000, ()))),
+        lambda layer, x: torch.stack([(x[layer.order] * layer.signs)[bucket::4].sum() for bucket in range(4)]),
+        vectors,
+    ),
+    "IntersectionKernel": kernel(nn.IntersectionKernel, lambda a, b: pyramid.pair_sums(a, b, chi2=False)),
+    "Chi2Kernel": kernel(nn.Chi2Kernel, lambda a, b: (-pyramid.pair_sums(a, b, chi2=True)).exp()),
+    "LinearKernel": kernel(nn.LinearKernel, lambda a, b: a @ b.T),
+    "KernelSum": kernel(
+        lambda: nn.KernelSum([nn.IntersectionKernel(), nn.LinearKernel()], [2, C - 2]),
+        lambda a, b: (pyramid.pair_sums(a[:, :2], b[:, :2], chi2=False) + a[:, 2:] @ b[:, 2:].T) / 2,
+    ),
+    "DenseSIFT": Case(
+        lambda: nn.DenseSIFT(3, (2,)),
+        root_sift,
+        lambda count: torch.rand(count, 1, 9, 11).repeat(1, 3, 1, 1),
+        lambda layer, x, mask: layer(x).values,
+    ),
+    "Backbone": network(nn.Backbone, lambda layers: layers[0].flatten(2).mT),
+    "CNNFeatures": network(lambda net: nn.CNNFeatures(net, (32,)), lambda found: found.values),
+    "LayerFeatures": network(lambda net: nn.LayerFeatures(nn.Backbone(net), (32,)), lambda found: found[0].values),
+    "SalientFeatures": network(
+        lambda net: nn.SalientFeatures(nn.CNNFeatures(net, (32,)), nn.Superpixels(4, 16)), lambda found: found.values
+    ),
+}
+
+BASES = {nn.Encoder, nn.Fittable}
+NOT_DIFFERENTIABLE = {nn.KMeans, nn.SLIC, nn.GestaltSaliency, nn.Superpixels}
