@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import ssnet_torch
 from ssnet_torch import nn
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps, join_scales
+from ssnet_torch.functional.precision import widen
 from ssnet_torch.nn.scale_pools import ScaleAverage, ScalePyramids
 from tests.functional.test_sparse_code import scikit_learn_codes
 from tests.reference import dense_sift, encoders, gmp, pyramid, ssnet
@@ -109,6 +110,7 @@ def features(x, mask=None):
         scale=(index % 4 == 0).long(),
         region=torch.where(mask, index % 3 * 3 // 2, -1),
         weight=place * 0.37 % 1,
+        color=torch.stack([place * step % 1 for step in (0.21, 0.43, 0.77)], dim=2),
     )
 
 
@@ -123,6 +125,12 @@ def over_regions(layer, x, mask):
 
 def over_features(layer, x, mask):
     return layer(features(x, mask))
+
+
+def passed_on(layer, x, mask):
+    """The rows that count, from a stage that hands the others on as they are."""
+    found = over_features(layer, x, mask)
+    return torch.where(found.mask[..., None], widen(found.values), 0)
 
 
 def over_scales(layer, x, mask):
@@ -232,6 +240,17 @@ def quarters(layer, x):
     return torch.cat([x.amax(0), encoders.pool(x, 2 * down + across, 4, "max").flatten()])
 
 
+def pooled_codes(layer, x):
+    codes, (across, down) = soft_vlad(layer.encoder.codebook, x), (traits(x, "xy")[0] >= 0.5).long().T
+    cells = [unit(signed_root(cell)) / 2 for cell in encoders.pool(codes, 2 * down + across, 4, "mean")]
+    return unit(torch.cat([unit(signed_root(codes.mean(0))), *cells]))
+
+
+def patch_color(layer, x):
+    red, green, blue = traits(x, "color")[0].T
+    return torch.column_stack([x, 2 * (red - green), red + green - 2 * blue])
+
+
 def kernel(make, reference):
     """Each input holds a row for either side, so that both get gradients. An image's output is its own pair's."""
     return Case(
@@ -311,6 +330,11 @@ LAYERS = POOLS | {
         lambda layer, x: torch.cat([0.8 * x, 0.6 * traits(x, "xy")[0]], dim=1),
         rows,
         lambda *arguments: over_features(*arguments).values,
+    ),
+    "Channels": Case(lambda: nn.Channels(0, 4), lambda layer, x: x[:, :4], rows, passed_on),
+    "PatchColor": Case(lambda: nn.PatchColor(C, 2.0), patch_color, rows, passed_on),
+    "PooledCodes": Case(
+        lambda: nn.PooledCodes(nn.VLAD(C, 3, soft=True), alpha=0.5, spatial_levels=2), pooled_codes, rows, over_features
     ),
     "GMPWeights": Case(nn.GMPWeights, gmp_weights, rows, over_regions),
     "SuperpixelPool": Case(

@@ -231,7 +231,7 @@ def test_memory_is_linear_in_the_cells(name, device):
     if name == "SSNetPool-labels":  # Eq. 25 is dense inside a region, so regions must not grow with the map.
         labels = torch.arange(2000, device=device).view(1, 100, 20)
         subject.call = lambda pool, x, mask: pool(x, mask, labels, torch.rand(1, 2000, device=device))
-    assert largest_allocation(differentiate, subject, x) <= 4 * x.nbytes
+    assert x.nbytes <= largest_allocation(differentiate, subject, x) <= 4 * x.nbytes
 
 
 @pytest.mark.parametrize("name", ["FisherPool", "VLADPool"])
