@@ -88,6 +88,7 @@ class SalientFeatures(nn.Module):
             raise ValueError(f"The ratio of salient regions must lie in (0, 1], got {ratio}.")
         self.extractor, self.superpixels, self.crop_size = extractor, superpixels, crop_size
         self.ratio = 1.0 if superpixels.saliency is None else ratio
+        self.num_crops = math.ceil(self.ratio * superpixels.num_regions)
 
     def forward(self, images: Images) -> Features:
         labels, scores = self.superpixels(images)
@@ -95,8 +96,7 @@ class SalientFeatures(nn.Module):
         if self.ratio < 1 or self.crop_size:
             kept = select_salient(scores, region_sizes(labels.flatten(1), scores.shape[1]) > 0, self.ratio)
             if self.crop_size:
-                count = max(1, math.ceil(self.ratio * scores.shape[1]))
-                chosen = kept.int().argsort(dim=1, descending=True, stable=True)[:, :count]
+                chosen = kept.int().argsort(dim=1, descending=True, stable=True)[:, : self.num_crops]
                 source = resize(images, (_CROP_SOURCE_SIDE, _CROP_SOURCE_SIDE))
                 images = _crop_regions(source, labels, chosen, self.crop_size)
 
