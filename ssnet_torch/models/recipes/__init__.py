@@ -7,6 +7,7 @@ backbone if it has an argument named ``network``.
 from collections.abc import Callable
 
 from ssnet_torch.models.model import Method
+from ssnet_torch.models.recipes.bow import bow, roi_bow
 from ssnet_torch.models.recipes.cnn import drop_in, dspmk, gap, gap_matched, ssnet
 from ssnet_torch.models.recipes.paper import ssnet_paper, ssnet_sift_paper
 from ssnet_torch.models.recipes.sift import fisher_sift, scc, ssnet_sift
@@ -18,6 +19,8 @@ RECIPES: dict[str, Callable[..., Method]] = {
     "ssnet_sift_paper": ssnet_sift_paper,
     "scc": scc,
     "dspmk": dspmk,
+    "roi_bow": roi_bow,
+    "bow": bow,
     "drop_in": drop_in,
     "gap": gap,
     "gap_matched": gap_matched,
