@@ -3,6 +3,7 @@ from . import estimators as estimators
 from . import functional as functional
 from . import nn as nn
 from . import plots as plots
+from . import retrieval as retrieval
 from . import training as training
 from .functional.features import LocalFeatures as LocalFeatures
 from .models.checkpoints import load as load

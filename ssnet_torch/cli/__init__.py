@@ -16,6 +16,8 @@ COMMANDS = {
     "explain": "draw the regions that decided an image's class",
     "evaluate": "compare recipes by a paper's protocol",
     "choose": "pick settings by cross-validation on training images",
+    "index": "make images searchable, or add them to an index",
+    "search": "find the indexed images most like some others",
 }
 
 

@@ -3,12 +3,24 @@
 import dataclasses
 from collections.abc import Sequence
 
+from ssnet_torch.cli.index import add_descriptor_options
 from ssnet_torch.cli.options import add_batch_options, add_model_options, command_parser, positive
+
+_OWN_OPTIONS = {
+    "classification": ("train_per_class", "val_per_class", "test_per_class", "folds"),
+    "retrieval": ("dims", "whiten"),
+}
 
 
 def main(argv: Sequence[str]) -> None:
     parser = command_parser("evaluate")
     parser.add_argument("data", metavar="DATA", help="a folder of class folders or of splits of those, or a CSV")
+    parser.add_argument(
+        "--task",
+        choices=list(_OWN_OPTIONS),
+        default="classification",
+        help="in retrieval, each image queries all the others (default: %(default)s)",
+    )
     parser.add_argument("--recipes", default="gap,ssnet", help="names, joined by commas (default: %(default)s)")
     add_model_options(parser)
     parser.add_argument("--train-per-class", type=positive, metavar="N", help="train on N a class and test on the rest")
@@ -17,6 +29,7 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--folds", type=positive, metavar="K", help="cross-validate (default: 5, if nothing else splits)"
     )
+    add_descriptor_options(parser)
     parser.add_argument("--repeats", type=positive, default=1, metavar="N", help="runs, each with the next seed")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", metavar="FILE", help="also write every run's figures here")
@@ -28,13 +41,18 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--cache", default=True, metavar="DIR", help="where to keep the backbone's maps")
     parser.add_argument("--no-cache", dest="cache", action="store_false")
     options = vars(parser.parse_args(argv))
+    task = options.pop("task")
+    for other in _OWN_OPTIONS.keys() - {task}:
+        if given := [name for name in _OWN_OPTIONS[other] if options.pop(name, None)]:
+            raise ValueError(f"--{given[0].replace('_', '-')} goes with --task {other}.")
 
     from ssnet_torch.models.atomic import write_json
+    from ssnet_torch.retrieval.protocols import evaluate_retrieval
     from ssnet_torch.training.protocols import evaluate, results_table
 
     out, options["recipes"] = options.pop("json"), [name.strip() for name in options["recipes"].split(",")]
-    results = evaluate(**options)
+    results = evaluate_retrieval(**options) if task == "retrieval" else evaluate(**options)
     print(results_table(results))
     if out:
         figures = {result.recipe: result.summary() | dataclasses.asdict(result) for result in results}
-        write_json(out, {"options": options, "results": figures})
+        write_json(out, {"options": {"task": task} | options, "results": figures})

@@ -1,0 +1,44 @@
+"""``ssnet index``."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from ssnet_torch.cli.options import add_batch_options, add_model_options, command_parser
+
+
+def add_descriptor_options(parser: argparse.ArgumentParser) -> None:
+    """``dims`` and ``whiten``, each only if it is given."""
+    group = parser.add_argument_group("descriptors for retrieval", argument_default=argparse.SUPPRESS)
+    group.add_argument("--dims", type=int, metavar="F", help="their most values; 0 for the model's own (default: 512)")
+    group.add_argument("--whiten", type=float, metavar="W", help="even out their variances, from 0 to 1 (default: 0)")
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = command_parser("index")
+    parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders to search at any depth")
+    parser.add_argument("--out", dest="folder", required=True, metavar="DIR", help="the index to make, or to add to")
+    source = parser.add_mutually_exclusive_group()
+    source.add_argument("--recipe", help="(default: the index's own, or ssnet for a new one)")
+    source.add_argument("--checkpoint", metavar="CKPT", help="written by ssnet fit or ssnet_torch.save")
+    add_model_options(parser)
+    add_descriptor_options(parser)
+    parser.add_argument("--prune", action="store_true", help="also drop the indexed images whose files are gone")
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add_batch_options(parser)
+    parser.add_argument("--cache", default=True, metavar="DIR", help="where to keep the backbone's maps while fitting")
+    parser.add_argument("--no-cache", dest="cache", action="store_false")
+    options = vars(parser.parse_args(argv))
+
+    from ssnet_torch.models.checkpoints import load
+    from ssnet_torch.retrieval.building import index_images
+
+    prune, checkpoint = options.pop("prune"), options.pop("checkpoint")
+    index, changes = index_images(**options | ({"recipe": load(checkpoint)} if checkpoint else {}))
+    dropped = f", {index.prune()} dropped" if prune else ""
+    counts = f"{changes.added} added, {changes.updated} updated, {changes.unchanged} unchanged{dropped}"
+    print(f"{options['folder']} holds {len(index)} images: {counts}, {len(changes.failures)} unreadable.")
+    for failure in changes.failures:
+        print(failure, file=sys.stderr)
+    return int(bool(changes.failures))

@@ -1,0 +1,49 @@
+"""``ssnet search``."""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from ssnet_torch.cli.options import add_batch_options, command_parser, positive
+
+
+def main(argv: Sequence[str]) -> int:
+    parser = command_parser("search")
+    parser.add_argument("folder", metavar="DIR", help="written by ssnet index")
+    parser.add_argument("paths", metavar="IMAGE", nargs="+", help="the queries, or folders of them")
+    parser.add_argument("--top", type=positive, default=10, metavar="K", help="matches for each (default: %(default)s)")
+    parser.add_argument("--out", metavar="CSV", help="gets the columns query, rank, path and distance (default: print)")
+    parser.add_argument("--sheet", metavar="PNG", help="also draw each query beside its matches")
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add_batch_options(parser)
+    args = parser.parse_args(argv)
+    if folders := [name for name in (args.out, args.sheet) if name and Path(name).is_dir()]:
+        raise ValueError(f"--out and --sheet must name files to write, and {folders[0]} is a folder.")
+
+    from ssnet_torch.data.tables import write_csv
+    from ssnet_torch.models.atomic import atomic_path
+    from ssnet_torch.retrieval.index import open_index
+    from ssnet_torch.retrieval.sheet import contact_sheet
+
+    index = open_index(args.folder, device=args.device, precision=args.precision, batch_size=args.batch_size)
+    found, failures = index.search_files(args.paths, args.top)
+    if not found:
+        raise OSError("\n".join(["None of the images can be read:", *failures]))
+    header = ("query", "rank", "path", "distance")
+    rows = [
+        (str(query), rank, str(match.path), f"{match.distance:.6f}")
+        for query, matches in found.items()
+        for rank, match in enumerate(matches, start=1)
+    ]
+    if args.out:
+        write_csv(args.out, header, rows)
+        print(f"Wrote the matches of {len(found)} of {len(found) + len(failures)} images to {args.out}")
+    else:
+        for row in (header, *rows):
+            print(*row, sep="\t")
+    if args.sheet:
+        with atomic_path(args.sheet) as partial:
+            contact_sheet(found.items()).save(partial)
+    for failure in failures:
+        print(failure, file=sys.stderr)
+    return int(bool(failures))

@@ -1,0 +1,9 @@
+from .building import index_images as index_images
+from .index import Changes as Changes
+from .index import Index as Index
+from .index import Match as Match
+from .index import open_index as open_index
+from .metrics import retrieval_metrics as retrieval_metrics
+from .protocols import evaluate_retrieval as evaluate_retrieval
+from .search import exact_search as exact_search
+from .sheet import contact_sheet as contact_sheet

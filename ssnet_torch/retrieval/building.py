@@ -1,0 +1,124 @@
+"""Make an index, or add to the one that is there."""
+
+import copy
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ssnet_torch.data.cache import cached_features
+from ssnet_torch.data.datasets import ImageSet
+from ssnet_torch.data.images import UnreadableImage, find_unreadable
+from ssnet_torch.models.checkpoints import Model
+from ssnet_torch.models.registry import create_model, plain_settings
+from ssnet_torch.nn.fittable import Fittable
+from ssnet_torch.retrieval.compact import ENOUGH
+from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, autocast
+from ssnet_torch.retrieval.folder import check_usable, create, fitted_to, writing
+from ssnet_torch.retrieval.index import Changes, Index, Paths, list_files, open_index
+from ssnet_torch.training.solving import STAGE_IMAGES, default_device, fit_to_images
+
+logger = logging.getLogger(__name__)
+
+
+def index_images(
+    paths: Paths,
+    folder: str | os.PathLike[str],
+    recipe: str | nn.Module | None = None,
+    backbone: str | nn.Module | None = None,
+    *,
+    settings: dict[str, Any] | None = None,
+    pretrained: bool = True,
+    dims: int | None = None,
+    whiten: float | None = None,
+    seed: int = 0,
+    cache: str | bool = True,
+    device: str | None = None,
+    precision: str = "32-true",
+    batch_size: int = 16,
+    progress: bool = True,
+) -> tuple[Index, Changes]:
+    """Add images to the index in a folder, first making it if there is none. No labels are needed.
+
+    A new index fits what its model has yet to learn to a sample of these images. An index that exists keeps its model:
+    the arguments that describe one may be left out, and are refused if they describe another.
+
+    Args:
+        paths: Images, and folders to search at any depth. Unreadable ones are reported in the ``Changes``.
+        folder: The index.
+        recipe: A name, ``"ssnet"`` by default; or a model from ``load``, ``create_model`` or ``replace_head``.
+        backbone, settings, pretrained: See :func:`ssnet_torch.create_model`.
+        dims: The most values in a descriptor, 512 by default; 0 keeps the model's own descriptor as it is.
+        whiten: How far to even out the leading components' variances, from 0, the default, to 1.
+        cache: Where the sample's backbone maps are kept: a folder, True for the usual one, or False for nowhere.
+        device, precision, batch_size, progress: See :class:`Index`.
+    """
+    folder, files, settings = Path(folder).expanduser().resolve(), list_files(paths), settings or {}
+    if isinstance(recipe, nn.Module) and (settings or isinstance(backbone, str) or not isinstance(recipe, Model)):
+        raise ValueError("Give a recipe, with any backbone and settings, or else a model or checkpoint of ours alone.")
+    place = torch.device(device or default_device())
+    options: dict[str, Any] = {"batch_size": batch_size, "progress": progress}
+    check_usable(folder)
+    with writing(folder):
+        if size := fitted_to(folder):
+            network = backbone if isinstance(backbone, nn.Module) else None
+            index = open_index(folder, copy.deepcopy(network), device=place, precision=precision, **options)
+            named = {"recipe": recipe, "backbone": backbone, "dims": dims, "whiten": whiten}
+            asked = {key: value for key, value in named.items() if not isinstance(value, nn.Module | None)}
+            _check_same(index.describer, asked | plain_settings(settings), recipe)
+            changes = index.add_files(files)
+            if changes.added and index.describer.dims and size < ENOUGH <= len(index) // 2:
+                logger.warning("%s was fitted to just %d image(s): a new index of all would rank better.", folder, size)
+            return index, changes
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            model: Any = copy.deepcopy(recipe) or "ssnet"
+            if isinstance(model, str):
+                model = create_model(model, copy.deepcopy(backbone), 0, pretrained, **settings)
+        describer = Describer(model, DIMS if dims is None else dims, WHITEN if whiten is None else whiten)
+        sample = _readable_sample(files, seed)
+        with autocast(place, precision):
+            fit_to_images(describer.to(place), ImageSet.from_paths(sample), cache=cache, seed=seed, **options)
+        index = Index(describer.eval(), create(folder, describer, len(sample)), place, precision, **options)
+        # The sample's maps are in the cache by now. The others' would never be read again.
+        with cached_features(describer, cache):
+            first = index.add_files(sample)
+        changes = index.add_files(files)
+        return index, Changes(first.added + changes.added, failures=changes.failures)
+
+
+def _readable_sample(files: list[Path], seed: int) -> list[Path]:
+    sample: list[int] = []
+    for part in torch.randperm(len(files), generator=torch.Generator().manual_seed(seed)).split(STAGE_IMAGES):
+        causes = find_unreadable(files[i] for i in part.tolist())
+        sample += [i for i in part.tolist() if files[i] not in causes]
+        if len(sample) >= STAGE_IMAGES // 2:
+            break
+    if not sample:
+        raise UnreadableImage("\n".join(["None of the images can be read:", *(f"{p}: {c}" for p, c in causes.items())]))
+    return [files[i] for i in sorted(sample[:STAGE_IMAGES])]
+
+
+def _check_same(describer: Describer, asked: dict[str, Any], model: Any) -> None:
+    """Descriptors from two models cannot be compared, and ignoring a request for another would mislead."""
+    blueprint = describer.model.blueprint
+    own = blueprint | blueprint.get("settings", {}) | {"dims": describer.dims, "whiten": describer.whiten}
+    if "backbone" not in own:
+        asked.pop("backbone", None)
+    differences = [f"its {key} is {own.get(key)!r}, not {asked[key]!r}" for key in asked if own.get(key) != asked[key]]
+    if isinstance(model, Model) and not (model.blueprint == blueprint and _same_weights(model, describer.model)):
+        differences.append("its model is not the one given")
+    if differences:
+        raise ValueError(f"The index exists, and {'; '.join(differences)}. Leave that out, or name a new folder.")
+
+
+def _same_weights(given: nn.Module, stored: nn.Module) -> bool:
+    """Whether they agree, but for the stages that the index had to fit."""
+    unfitted = tuple(f"{n}." for n, part in given.named_modules() if isinstance(part, Fittable) and not part.is_fitted)
+    state = stored.state_dict()
+    return all(
+        key.startswith(unfitted) or value.cpu().equal(state[key].cpu()) for key, value in given.state_dict().items()
+    )

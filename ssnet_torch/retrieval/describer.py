@@ -1,0 +1,53 @@
+"""From images to the descriptors that are searched."""
+
+import torch
+from torch import Tensor, nn
+
+from ssnet_torch.data.datasets import ImageSet
+from ssnet_torch.data.loading import image_loader
+from ssnet_torch.functional.images import Images
+from ssnet_torch.models.checkpoints import Model
+from ssnet_torch.models.fitting import evaluating, show_progress, to_device_of
+from ssnet_torch.models.inputs import prepare
+from ssnet_torch.nn.sketch import Sketch
+from ssnet_torch.retrieval.compact import Compact
+from ssnet_torch.training.protocols import _HALVES
+
+DIMS, WHITEN = 512, 0.0
+MAX_DIMS = 4096
+# Wider descriptors are sketched to this first, which bounds the projection and the sample that it is fitted to.
+_MAX_WIDTH = 2**16
+
+
+class Describer(nn.Module):
+    """A model's descriptors, shortened by :class:`Compact` to at most ``dims`` values, or as they are if that is 0."""
+
+    def __init__(self, model: Model, dims: int = DIMS, whiten: float = WHITEN) -> None:
+        super().__init__()
+        if not 0 <= dims <= MAX_DIMS:
+            raise ValueError(f"dims must be from 1 to {MAX_DIMS}, or 0 for the model's own descriptor; got {dims}.")
+        if not 0 <= whiten <= (1 if dims else 0):
+            raise ValueError(f"whiten must be from 0 to 1, and 0 when dims is; got {whiten}.")
+        self.model, self.dims, self.whiten, self.compact = model, dims, float(whiten), nn.Sequential()
+        width = self.out_features = model.out_features
+        if dims:
+            self.out_features = min(dims, width)
+            if width > _MAX_WIDTH:
+                self.compact.append(Sketch(width, _MAX_WIDTH))
+            self.compact.append(Compact(min(width, _MAX_WIDTH), self.out_features, whiten))
+
+    def forward(self, images: Images) -> Tensor:
+        return self.compact(self.model.describe(prepare(self.model, images))).float()
+
+    def describe_all(self, images: ImageSet, batch_size: int, progress: bool) -> Tensor:
+        """The ``(n, F)`` descriptors of a set, on the CPU."""
+        with evaluating(self):
+            batches = show_progress(image_loader(images, batch_size), "Describing images", progress)
+            return torch.cat([self(to_device_of(self, batch)).cpu() for batch, _ in batches])
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """The context in which a backbone runs at ``"32-true"``, ``"bf16-mixed"`` or ``"16-mixed"``."""
+    if precision not in _HALVES:
+        raise ValueError(f"Unknown precision {precision!r}: choose {' or '.join(_HALVES)}.")
+    return torch.autocast(device.type, _HALVES[precision], enabled=_HALVES[precision] is not None)

@@ -1,0 +1,108 @@
+"""An index's folder: its header, its own copy of the model, and the lock that writers take in turn."""
+
+import contextlib
+import hashlib
+import json
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+from filelock import FileLock, Timeout
+from torch import nn
+
+from ssnet_torch.models.atomic import atomic_path, write_json
+from ssnet_torch.models.checkpoints import load, save
+from ssnet_torch.retrieval.describer import Describer
+from ssnet_torch.retrieval.store import Store, damaged
+
+logger = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+HEADER, MODEL, COMPACT = "index.json", "model.ckpt", "compact.safetensors"
+
+
+@contextlib.contextmanager
+def writing(folder: Path) -> Iterator[None]:
+    """Wait for other writers. The system frees the lock of one that is killed."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        logger.warning("Waiting for another run to finish writing to %s.", folder)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def check_usable(folder: Path) -> None:
+    """Refuse to write among files that are not an index's."""
+    if folder.exists() and not folder.is_dir():
+        raise ValueError(f"An index is a folder, but {folder} is a file.")
+    names = [entry.name for entry in folder.glob("[!.]*")]
+    if names and not (folder / HEADER).exists():
+        raise ValueError(f"{folder} holds {names[0]} but no {HEADER}, so it is not an index: name a new folder.")
+
+
+def fitted_to(folder: Path) -> int:
+    """How many images the index was fitted to; 0 if there is none yet, or its making was cut short."""
+    return _header(folder)["fitted_to"] if (folder / HEADER).exists() else 0
+
+
+def create(folder: Path, describer: Describer, sample_size: int) -> Store:
+    """Write an index with no images. The header comes first, so that a rerun knows the other files to be its own."""
+    write_json(folder / HEADER, {"format_version": FORMAT_VERSION, "fitted_to": 0})
+    save(describer.model, folder / MODEL)
+    with atomic_path(folder / COMPACT) as partial:
+        # save_file would make it readable by its owner alone.
+        partial.write_bytes(safetensors.torch.save(describer.compact.state_dict()))
+    store = Store(folder, describer.out_features)
+    store.create()
+    checksums = {name: _checksum(folder / name) for name in (MODEL, COMPACT)}
+    fields = {"fitted_to": sample_size, "dims": describer.dims, "whiten": describer.whiten, "sha256": checksums}
+    write_json(folder / HEADER, {"format_version": FORMAT_VERSION} | fields)
+    return store
+
+
+def read(folder: Path, backbone: nn.Module | None, pool: nn.Module | None) -> tuple[Describer, Store]:
+    """An index's model and its images, offline and without running code from its files."""
+    if not (folder / HEADER).is_file():
+        raise FileNotFoundError(f"There is no index in {folder}, as {HEADER} is missing: make one with ssnet index.")
+    header = _header(folder)
+    if not header["fitted_to"]:
+        raise ValueError(f"The index in {folder} is unfinished: run ssnet index again.")
+    for name in (MODEL, COMPACT):
+        if not (folder / name).is_file() or _checksum(folder / name) != header["sha256"].get(name):
+            raise damaged(folder, f"{name} is missing or has changed")
+    describer = Describer(load(folder / MODEL, backbone, pool), header["dims"], header["whiten"])
+    try:
+        describer.compact.load_state_dict(safetensors.torch.load_file(folder / COMPACT))
+    except RuntimeError as error:
+        raise damaged(folder, f"{HEADER} does not match {COMPACT}") from error
+    return describer, Store(folder, describer.out_features)
+
+
+def _header(folder: Path) -> dict[str, Any]:
+    try:
+        header = json.loads((folder / HEADER).read_bytes())
+    except ValueError as error:
+        raise damaged(folder, f"{HEADER}: {error}") from error
+    match header:
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise ValueError(
+                f"The index in {folder} has format version {version}, and this ssnet_torch reads up to "
+                f"{FORMAT_VERSION}: upgrade it."
+            )
+        case {"format_version": int(), "fitted_to": 0}:
+            return header
+        case {"format_version": int(), "fitted_to": int(), "dims": int(), "whiten": float(), "sha256": dict()}:
+            return header
+    raise damaged(folder, f"{HEADER} is not an index's header")
+
+
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,161 @@
+import json
+import shutil
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+import timm
+import torch
+from PIL import Image
+
+from ssnet_torch import create_model, replace_head
+from ssnet_torch.data import read_image
+from ssnet_torch.retrieval import index_images, open_index
+from tests.photos import BACKBONE, SMALL, stripes, write_classes
+
+FIXTURES = Path(__file__).parents[1] / "fixtures"
+WORDS = {"recipe": "roi_bow", "settings": {"num_codewords": 16}}
+FILES = ["index.json", "model.ckpt", "compact.safetensors", "descriptors.f32", "images.sqlite"]
+
+
+@pytest.fixture
+def photos(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return write_classes(tmp_path / "photos", [4, 4, 4]).resolve()
+
+
+def each_finds_itself(index, count):
+    found, failures = index.search_files(index.paths, top=count + 5)
+    assert len(index) == len(found) == count and not failures
+    for query, matches in found.items():
+        assert len(matches) == count
+        assert dict(matches)[query] < 1e-2
+
+
+@pytest.mark.parametrize("dims", [0, 6])
+def test_search_ranks_by_the_distance_between_the_descriptors(dims, photos, device):
+    index_images(photos, "index", backbone=BACKBONE, pretrained=False, settings=SMALL, dims=dims, device=str(device))
+    index, query = open_index("index", device=device), stripes(1, 99)
+    images = [image.to(device) for image in (query, *map(read_image, index.paths))]
+    with torch.no_grad():
+        descriptors = (index.describer if dims else index.describer.model)(images).cpu()
+    distances, order = (descriptors[1:] - descriptors[0]).norm(dim=1).sort()
+    for matches in index.search([query, Image.fromarray(query.permute(1, 2, 0).numpy())], top=3):
+        assert [match.distance for match in matches] == pytest.approx(distances[:3].tolist(), abs=5e-3)
+        assert matches[0].path == index.paths[order[0]]
+        assert {match.path.parent.name for match in matches} == {"down"}
+
+
+def test_only_new_and_changed_files_are_described(photos, monkeypatch):
+    index, _ = index_images("photos/across/0.png", "index", **WORDS)
+    before = Path("index/descriptors.f32").read_bytes()
+    monkeypatch.chdir(photos / "down")
+    changes = open_index("../../index").add(["..", "0.png", "../across/../across/0.png"])
+    assert (changes.added, changes.updated, changes.unchanged) == (11, 0, 1)
+    assert Path("../../index/descriptors.f32").read_bytes().startswith(before)
+
+    shutil.copy("../slanted/1.png", "0.png")
+    Path("1.png").write_bytes(b"no longer an image")
+    Path("2.png").unlink()
+    changes = index.add(photos)
+    assert (changes.added, changes.updated, changes.unchanged, index.prune()) == (0, 1, 9, 1)
+    assert ["1.png" in failure for failure in changes.failures] == [True]
+    each_finds_itself(index, 10)
+
+
+@pytest.mark.parametrize("kind", ["recipe", "replace_head"])
+def test_a_given_model_is_copied_and_known_again(kind, photos):
+    def make():
+        if kind == "recipe":
+            return create_model("ssnet", BACKBONE, pretrained=False, **SMALL)
+        return replace_head(timm.create_model(BACKBONE), "second_order", 3, reduce_to=6)
+
+    model = make()
+    index_images(photos / "down", "index", model)
+    assert index_images(photos, "index", model)[1].added == 8
+    each_finds_itself(open_index("index"), 12)
+    with pytest.raises(ValueError, match="not the one given"):
+        index_images(photos, "index", make())
+
+
+@pytest.mark.parametrize("other", [{"recipe": "bow"}, {"dims": 7}, {"settings": {"grid_size": 4}}], ids=str)
+def test_an_index_refuses_another_model(other, photos):
+    index_images(photos, "index", **WORDS)
+    assert index_images(photos, "index", **WORDS)[1].unchanged == 12
+    with pytest.raises(ValueError, match="The index exists, and its"):
+        index_images(photos, "index", **other)
+
+
+def test_a_folder_of_other_files_is_left_alone(photos):
+    (photos / "model.ckpt").write_text("mine")
+    with pytest.raises(ValueError, match="not an index"):
+        index_images(photos, photos, **WORDS)
+    assert (photos / "model.ckpt").read_text() == "mine"
+
+
+def test_two_writers_take_turns(photos):
+    shares = [[photos / "across", photos / "down"], [photos / "down", photos / "slanted"]]
+    writers = [threading.Thread(target=index_images, args=(share, "index"), kwargs=WORDS) for share in shares]
+    for writer in writers:
+        writer.start()
+    for writer in writers:
+        writer.join()
+    each_finds_itself(open_index("index"), 12)
+
+
+KILLED = f"""
+import itertools, os, signal
+from ssnet_torch.retrieval import index_images
+
+index_images("photos", "whole", device="cpu", **{WORDS})
+for last in range(7):
+    if not os.fork():
+        calls = itertools.count()
+        os.fsync = lambda _: next(calls) == last and os.kill(os.getpid(), signal.SIGKILL)
+        index_images("photos", str(last), device="cpu", batch_size=6, **{WORDS})
+        os._exit(0)
+    assert os.waitstatus_to_exitcode(os.wait()[1]) == (-signal.SIGKILL if last < 6 else 0)
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_run_killed_at_any_write_is_finished_by_the_next(photos, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    subprocess.run([sys.executable, "-c", KILLED], check=True, timeout=300)
+    with pytest.raises(ValueError, match="unfinished"):
+        open_index("2")
+    each_finds_itself(open_index("5"), 6)
+    for last in range(6):
+        index, changes = index_images(photos, str(last), **WORDS)
+        assert changes.unchanged == (6 if last == 5 else 0)
+        each_finds_itself(index, 12)
+
+
+@pytest.mark.parametrize("name", FILES)
+@pytest.mark.parametrize("harm", ["missing", "halved", "zeroed"])
+def test_damage_is_named(name, harm, tmp_path):
+    file = shutil.copytree(FIXTURES / "index_format_1", tmp_path / "index") / name
+    data = file.read_bytes()
+    file.unlink() if harm == "missing" else file.write_bytes(
+        data[: len(data) // 2] if harm == "halved" else bytes(len(data))
+    )
+    with pytest.raises((ValueError, FileNotFoundError), match=rf"(is damaged|no index).*{name}"):
+        open_index(file.parent).search([stripes(0, 0)])
+
+
+def test_a_newer_format_is_refused_for_reading_and_writing(photos):
+    folder = shutil.copytree(FIXTURES / "index_format_1", Path("index"))
+    (folder / "index.json").write_text('{"format_version": 2}')
+    for use in (lambda: open_index(folder), lambda: index_images(photos, folder)):
+        with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+            use()
+
+
+def test_an_index_of_format_1_gives_the_results_that_it_always_did():
+    expected = json.loads((FIXTURES / "matches_format_1.json").read_text())
+    found = open_index(FIXTURES / "index_format_1", device="cpu").search([stripes(k, 50) for k in range(3)], top=3)
+    for matches, saved in zip(found, expected, strict=True):
+        assert {"/".join(path.parts[-2:]): distance for path, distance in matches} == pytest.approx(saved, abs=1e-4)

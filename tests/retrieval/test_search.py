@@ -1,0 +1,61 @@
+import numpy as np
+import pytest
+import torch
+from scipy.spatial.distance import cdist
+
+from ssnet_torch.retrieval import exact_search
+from ssnet_torch.retrieval.store import Rows
+
+
+def brute_force(queries, descriptors, top, skip=()):
+    distances = cdist(queries.double(), descriptors.double())
+    distances[:, skip] = np.inf
+    rows = distances.argsort(1, stable=True)[:, : min(top, len(descriptors) - len(skip))]
+    return np.take_along_axis(distances, rows, 1), rows
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_equals_brute_force_at_random_shapes(seed, device, tmp_path):
+    rng = np.random.default_rng(seed)
+    count, width, top, block = (int(rng.integers(1, high)) for high in (300, 40, 30, 80))
+    queries, descriptors = torch.randn([0, 1, 7, 1100][seed % 4], width), torch.randn(count, width)
+    skip = rng.permutation(count)[: [0, count // 2, count - 1][seed % 3]].tolist()
+    descriptors.numpy().tofile(tmp_path / "rows")
+    expected = brute_force(queries, descriptors, top, skip)
+    for source in (descriptors, Rows(tmp_path / "rows", (count, width))):
+        found = exact_search(queries.to(device), source, top, skip=torch.tensor(skip).long(), block_size=block)
+        np.testing.assert_allclose(found[0].cpu(), expected[0], rtol=1e-5)
+        picked = np.take_along_axis(cdist(queries.double(), descriptors.double()), found[1].cpu().numpy(), 1)
+        np.testing.assert_allclose(picked, expected[0], rtol=1e-6)
+
+
+def test_near_copies_are_told_apart_and_exact_ones_keep_their_order(device):
+    descriptors = 100 + 1e-3 * torch.randn(200, 64)
+    descriptors[[150, 20, 90]] = descriptors[7].clone()
+    with torch.autocast(device.type, torch.bfloat16):
+        distances, rows = exact_search(descriptors[:9].to(device), descriptors, 6, block_size=64)
+    np.testing.assert_array_equal(rows.cpu(), brute_force(descriptors[:9], descriptors, 6)[1])
+    assert rows[7, :4].tolist() == [7, 20, 90, 150]
+    assert not distances[:, 0].any()
+
+
+def test_reads_one_block_at_a_time():
+    class Watched:
+        shape, longest = (1000, 4), 0
+
+        def __getitem__(self, rows):
+            self.longest = max(self.longest, rows.stop - rows.start)
+            return torch.arange(1000.0)[rows, None].expand(-1, 4)
+
+    source = Watched()
+    assert exact_search(torch.full((1, 4), 998.9), source, 2, block_size=50)[1].tolist() == [[999, 998]]
+    assert source.longest == 50
+
+
+@pytest.mark.parametrize(
+    ("descriptors", "top", "message"),
+    [(torch.ones(5, 3), 1, r"\(n, F\)"), (torch.ones(5, 2), 0, "top"), (torch.full((5, 2), torch.nan), 1, "NaN")],
+)
+def test_wrong_input_is_named(descriptors, top, message):
+    with pytest.raises(ValueError, match=message):
+        exact_search(torch.ones(1, 2), descriptors, top)
