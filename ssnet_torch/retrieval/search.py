@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.precision import full_precision
@@ -10,6 +11,8 @@ from ssnet_torch.functional.precision import full_precision
 # Values in a block. The CPU's stays in its cache between the passes over it.
 _BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**25}
 _QUERIES = 1024
+# With fewer, converting a block costs more than the quicker product saves.
+_BFLOAT16_QUERIES = 16
 
 
 @torch.no_grad()
@@ -57,25 +60,43 @@ def exact_search(
 
 def _merge_block(queries: Tensor, distances: Tensor, rows: Tensor, block: Tensor, numbers: Tensor) -> None:
     """Update each query's best ``distances`` and ``rows`` in place, with a block whose rows have those ``numbers``."""
-    top, width = distances.shape[1], block.shape[1]
-    own, lengths = (torch.linalg.vector_norm(x, dim=1).square() for x in (queries, block))
-    # Squared distances, less the query's squared length. A product is fast but cancels, so it only makes a shortlist:
-    # the rows that could be among the best, given its rounding error.
-    rough = torch.addmm(lengths, queries, block.T, alpha=-2)
-    error = (8 + 2 * width**0.5) * torch.finfo(block.dtype).eps * (own + lengths.max())
-    if not error.isfinite().all():
-        raise ValueError("Cannot search: the queries or the descriptors hold NaN or inf.")
-    limit = distances[:, -1].square() - own + error
-    active = (rough.amin(1) <= limit).nonzero()[:, 0]
+    top = distances.shape[1]
+    active, near = _shortlist(queries, block, distances[:, -1], top)
     if not len(active):
         return
-    rough, limit = rough[active], limit[active]
-    shortlist = rough.topk(min(top, len(block)), largest=False)
-    limit = limit.minimum(shortlist.values[:, -1] + 2 * error[active])
-    length = int((rough <= limit[:, None]).count_nonzero(1).max())
-    columns = (shortlist if length <= top else rough.topk(length, largest=False)).indices[:, :length].sort().values
-    pieces = columns.split(max(1, len(block) // len(active)), dim=1)
-    exact = [torch.linalg.vector_norm(block[piece].sub_(queries[active, None]), dim=2) for piece in pieces]
-    merged, order = torch.cat([distances[active], *exact], dim=1).sort(stable=True)
-    distances[active] = merged[:, :top]
-    rows[active] = torch.cat([rows[active], numbers[columns]], dim=1).gather(1, order[:, :top])
+    (query, column), counts = near.nonzero().unbind(1), near.count_nonzero(1)
+    pieces = zip(active[query].split(len(block)), column.split(len(block)), strict=True)
+    exact = torch.cat([torch.linalg.vector_norm(block[j].sub_(queries[i]), dim=1) for i, j in pieces])
+    slot = top + torch.arange(len(query), device=query.device) - (counts.cumsum(0) - counts)[query]
+    room = (0, int(counts.max()))
+    both, both_rows = F.pad(distances[active], room, value=torch.inf), F.pad(rows[active], room)
+    both[query, slot], both_rows[query, slot] = exact, numbers[column]
+    both, order = both.sort(stable=True)
+    distances[active], rows[active] = both[:, :top], both_rows.gather(1, order[:, :top])
+
+
+def _shortlist(queries: Tensor, block: Tensor, to_beat: Tensor, top: int) -> tuple[Tensor, Tensor]:
+    """The queries that may find better rows in a block, and for each of them a mask of those rows.
+
+    A matrix product is fast but rounds and cancels, so a row is ruled out only if it is worse by more than the error.
+    """
+    own, lengths = (torch.linalg.vector_norm(x, dim=1).square() for x in (queries, block))
+    scale = own + lengths.max()
+    if not scale.isfinite().all():
+        raise ValueError("Cannot search: the queries or the descriptors hold NaN or inf.")
+    quick = block.is_cpu and len(queries) >= _BFLOAT16_QUERIES and torch.cpu._is_avx512_bf16_supported()
+    for dtype in [torch.bfloat16, block.dtype] if quick else [block.dtype]:
+        # Squared distances, less the query's squared length. Both factors are rounded, then their sum, then the result.
+        rough = (queries.to(dtype) @ block.to(dtype).T).to(block.dtype).mul_(-2).add_(lengths)
+        error = scale * (1.6 * torch.finfo(dtype).eps + (8 + 2 * block.shape[1] ** 0.5) * torch.finfo(block.dtype).eps)
+        limit = to_beat.square() - own + error
+        active = (rough.amin(1) <= limit).nonzero()[:, 0]
+        rough = rough[active]
+        near = rough <= limit[active, None]
+        # Measuring a pair exactly costs about as much as fifty pairs of a product.
+        affordable = len(queries) * len(block) / 50
+        if near.count_nonzero() > affordable and len(block) > top:
+            near &= rough <= rough.topk(top, largest=False).values[:, -1:] + 2 * error[active, None]
+        if near.count_nonzero() <= affordable:
+            break
+    return active, near

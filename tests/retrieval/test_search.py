@@ -39,6 +39,14 @@ def test_near_copies_are_told_apart_and_exact_ones_keep_their_order(device):
     assert not distances[:, 0].any()
 
 
+@pytest.mark.parametrize("offset", [0, 30])
+def test_many_queries_among_close_rivals_get_the_exact_rows(offset, device):
+    centres = torch.nn.functional.normalize(torch.randn(300, 64))
+    descriptors = offset + centres.repeat(20, 1) + 3e-3 * torch.randn(6000, 64)
+    found = exact_search((offset + centres[:40]).to(device), descriptors, 5, block_size=2000)[1]
+    np.testing.assert_array_equal(found.cpu(), brute_force(offset + centres[:40], descriptors, 5)[1])
+
+
 def test_reads_one_block_at_a_time():
     class Watched:
         shape, longest = (1000, 4), 0
