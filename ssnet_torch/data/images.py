@@ -12,6 +12,7 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
 from ssnet_torch.functional.images import own_size
+from ssnet_torch.models.model import check_range
 
 MAX_SIDE = 2048
 
@@ -78,6 +79,7 @@ def as_image(image: Any) -> Tensor:
     if not isinstance(image, Tensor | np.ndarray):
         raise ValueError(f"Expected a path, a PIL image, an array or a tensor, got {type(image).__name__}.")
     pixels = _channels_first(image)
+    check_range(pixels)
     if pixels.dtype in (torch.bool, torch.uint16):
         pixels = pixels.float() / (1 if pixels.dtype == torch.bool else 65535)
     elif not pixels.is_floating_point() and pixels.dtype != torch.uint8:

@@ -17,6 +17,8 @@ FORMAT_VERSION = 1
 RECORD = "ssnet_torch"
 # Lightning's checkpoints name the weights so, after ClassifierModule.model; save() does the same.
 _PREFIX = "model."
+# Lightning reads no checkpoint that does not say which version's layout it has.
+_LIGHTNING = {"pytorch-lightning_version": "2.6.0"}
 _PREPROCESSING = ("mean", "std", "input_size", "interpolation", "crop_pct", "crop_mode")
 
 Model = ImageModel | PooledClassifier
@@ -35,7 +37,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     model = getattr(model, "_orig_mod", model)  # The model inside torch.compile's wrapper.
     if not isinstance(model, Model):
         raise ValueError(f"save takes a model from create_model or replace_head, got {type(model).__name__}.")
-    checkpoint = {RECORD: record_of(model), "state_dict": model.state_dict(prefix=_PREFIX)}
+    checkpoint = {RECORD: record_of(model), "state_dict": model.state_dict(prefix=_PREFIX)} | _LIGHTNING
     with atomic_path(path) as partial:
         torch.save(checkpoint, partial)
 
@@ -88,6 +90,8 @@ def record_in(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
 
 def check_same_model(record: dict[str, Any], model: Model) -> None:
     """Refuse to give a model the weights of one with other settings, even where their shapes agree."""
+    if record["blueprint"] is None:
+        raise ValueError("The checkpoint holds a module of your own, and not this model.")
     saved, own = (
         {**part.get("settings", {}), **part, "settings": None} for part in (record["blueprint"], model.blueprint)
     )

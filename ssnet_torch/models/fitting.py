@@ -1,8 +1,10 @@
 """Fit the stages of a module that learn from data, and solve its head."""
 
 import contextlib
+import functools
+import itertools
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +16,7 @@ from tqdm.auto import tqdm
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.models.heads import Head, KernelHead, solve_head
 from ssnet_torch.models.model import ImageModel
-from ssnet_torch.models.ranks import gather, gather_steps, on_first_rank, rank_and_size
+from ssnet_torch.models.ranks import gather_steps, on_every_rank, on_first_rank, rank_and_size
 from ssnet_torch.models.sampling import RowSample
 from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.nn.dense_sift import DenseSIFT
@@ -59,20 +61,23 @@ def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False
         raise ValueError("fit takes batches, not one tensor: pass [inputs], [(inputs, labels)] or a DataLoader.")
     fit_stages(module, batches, seed=seed, refit=refit, progress=progress)
     fit_head(module, batches, progress=progress)
+    # Inside an autocast block, the half-precision copies of the weights from before would otherwise stay in use.
+    torch.clear_autocast_cache()
     return module
 
 
 def fit_stages(module: nn.Module, batches: Iterable[Any], *, seed: int, refit: bool = False, progress: bool) -> None:
     """Fit each ``Fittable`` in the order that the forward pass reaches them, with one pass over the batches each."""
+    if any(parameter.is_mps for parameter in module.parameters()):
+        raise ValueError("Fitting needs float64, which MPS lacks: fit on the CPU, in Lightning with accelerator='cpu'.")
     pending = [stage for stage in module.modules() if isinstance(stage, Fittable) and (refit or not stage.is_fitted)]
     with evaluating(module):
         while pending and (first := _first_reached(module, batches, pending)) is not None:
             stage = pending.pop(first)
             sample = RowSample(stage.max_samples, seed)
             with _stopping_at([stage]):
-                for batch in show_progress(batches, f"Fitting {type(stage).__name__}", progress):
-                    if reached := _run_until_stopped(module, batch):
-                        sample.add(*reached.inputs)
+                shown = show_progress(batches, f"Fitting {type(stage).__name__}", progress)
+                on_every_rank(functools.partial(_offer_rows, module, shown, sample))
             rows = sample.rows().to(stage.fitted.device)
             _solve_once(stage, lambda stage=stage, rows=rows: stage.fit(rows, seed) and None)
 
@@ -123,7 +128,9 @@ def show_progress(items: Iterable[Any], title: str, wanted: bool) -> Iterable[An
 def to_device_of(module: nn.Module, inputs: Any) -> Any:
     """Move a tensor, or a list or dataclass of them, to the module's device."""
     device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=tensor.is_cpu), inputs)
+    # Only CUDA keeps the source alive until an unfinished copy is done.
+    to_cuda = device is not None and device.type == "cuda"
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=to_cuda), inputs)
 
 
 def _split(module: nn.Module, batch: Any) -> tuple[Any, Tensor | None]:
@@ -163,42 +170,47 @@ def _run_until_stopped(module: nn.Module, batch: Any) -> _Reached | None:
     return None
 
 
-def _first_batch(batches: Iterable[Any]) -> Any:
-    batch = next(iter(batches), None)
-    if not any(gather(batch is not None)):
+def _offer_rows(module: nn.Module, batches: Iterable[Any], sample: RowSample) -> None:
+    for batch in batches:
+        if reached := _run_until_stopped(module, batch):
+            sample.add(*reached.inputs)
+
+
+def _from_first_batch(batches: Iterable[Any], find: Callable[[Any], int | None]) -> int | None:
+    """What the ranks that have data find in their first batch."""
+    found = [*itertools.chain(*on_every_rank(lambda: [find(batch) for batch in itertools.islice(batches, 1)]))]
+    if not found:
         raise ValueError("There is nothing to fit to: the batches are empty.")
-    return batch
-
-
-def _agreed(found: int | None) -> int | None:
-    """What the ranks that have data found."""
-    return next((value for value in gather(found) if value is not None), None)
+    return found[0]
 
 
 def _first_reached(module: nn.Module, batches: Iterable[Any], stages: list[Fittable]) -> int | None:
-    batch = _first_batch(batches)
+    def find(batch: Any) -> int | None:
+        reached = _run_until_stopped(module, batch)
+        return None if reached is None else stages.index(reached.module)  # type: ignore[arg-type]
+
     with _stopping_at(stages):
-        reached = None if batch is None else _run_until_stopped(module, batch)
-    return _agreed(None if reached is None else stages.index(reached.module))  # type: ignore[arg-type]
+        return _from_first_batch(batches, find)
 
 
 def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
     """The SVM, or else the linear layer whose output is the module's."""
     heads = [part for part in module.modules() if isinstance(part, nn.Linear | KernelHead)]
-    if not heads:
-        return None
-    inputs, labels = _split(module, _first_batch(batches))
-    found = None
-    if labels is not None and isinstance(heads[-1], KernelHead):
-        found = len(heads) - 1
-    elif labels is not None:
+
+    def find(batch: Any) -> int | None:
+        inputs, labels = _split(module, batch)
+        if labels is None:
+            return None
+        if isinstance(heads[-1], KernelHead):
+            return len(heads) - 1
         outputs: dict[nn.Module, Tensor] = {}
         with contextlib.ExitStack() as stack:
             for head in heads:
                 stack.enter_context(head.register_forward_hook(lambda head, _, y: outputs.__setitem__(head, y)))
             result = module(to_device_of(module, inputs))
-        found = next((index for index, head in enumerate(heads) if outputs.get(head) is result), None)
-    found = _agreed(found)
+        return next((index for index, head in enumerate(heads) if outputs.get(head) is result), None)
+
+    found = _from_first_batch(batches, find) if heads else None
     if found is not None and heads[found].bias is None:
         raise ValueError("fit can only solve a head that has a bias: give it one, or pass the inputs without labels.")
     return None if found is None else heads[found]

@@ -79,12 +79,13 @@ class ImageModel(nn.Module):
                 raise ValueError(f"Expected uint8 or floating-point images, got {part.dtype}.")
             # Reading values stalls a GPU, so only its first batch is looked at.
             if not torch.compiler.is_compiling() and (part.is_cpu or not self._range_checked):
-                _check_range(part)
+                check_range(part)
         if not torch.compiler.is_compiling():
             self._range_checked = True
 
 
-def _check_range(images: Tensor) -> None:
+def check_range(images: Tensor) -> None:
+    """Refuse float images that were normalised already, or that run to 255."""
     if images.is_floating_point() and images.numel():
         low, high = (float(value) for value in images.detach().nan_to_num(0, 0, 0).aminmax())
         # The margin lets through the overshoot of bicubic resizing.

@@ -1,6 +1,5 @@
 """Exchange values between the processes of a distributed run. With a single process, each is a plain call."""
 
-import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
@@ -22,12 +21,19 @@ def gather(value: T) -> list[T]:
     return values
 
 
+def on_every_rank(work: Callable[[], T]) -> list[T]:
+    """Every rank's result, on every rank. If the work fails on one, all raise its error, so none is left waiting."""
+    outcomes = gather(_attempt(work))
+    for _, error in outcomes:
+        if error is not None:
+            raise error
+    return [result for result, _ in outcomes]
+
+
 def gather_steps(items: Iterable[T]) -> Iterator[list[T]]:
     """Each rank's next item, step by step, until all have run out. Ranks may have any number of items."""
-    for item in itertools.chain(items, itertools.repeat(None)):
-        step = [value for value in gather(item) if value is not None]
-        if not step:
-            return
+    own = iter(items)
+    while step := [value for value in on_every_rank(lambda: next(own, None)) if value is not None]:
         yield step
 
 
@@ -36,13 +42,16 @@ def on_first_rank(work: Callable[[], T]) -> T:
     rank, size = rank_and_size()
     if size == 1:
         return work()
-    outcome: list[Any] = [None, None]
-    if rank == 0:
-        try:
-            outcome[0] = work()
-        except Exception as error:
-            outcome[1] = error
+    outcome = _attempt(work) if rank == 0 else [None, None]
     dist.broadcast_object_list(outcome, src=0)
     if outcome[1] is not None:
         raise outcome[1]
     return outcome[0]
+
+
+def _attempt(work: Callable[[], Any]) -> list[Any]:
+    """The result and the error, one of which is None."""
+    try:
+        return [work(), None]
+    except Exception as error:
+        return [None, error]

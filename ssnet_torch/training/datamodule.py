@@ -59,11 +59,16 @@ class ImageDataModule(pl.LightningDataModule):
         self.multilabel, self.skip_unreadable = multilabel, skip_unreadable
         self.classes: list[str] | None = None
         self.splits: dict[str, ImageSet] = {}
+        self._sampler: _SeededSampler | None = None
+        self._resumed_epoch = 0
 
     def setup(self, stage: str | None = None) -> None:
         """Open and split the data, once."""
+        self._resumed_epoch = 0
         if self.splits:
             return
+        if self.train_per_class is None and (self.val_per_class or self.test_per_class):
+            raise ValueError("val_per_class and test_per_class go with train_per_class.")
         splits = open_data(
             self.root, training=stage in (None, "fit"), multilabel=self.multilabel, skip_unreadable=self.skip_unreadable
         )
@@ -78,29 +83,47 @@ class ImageDataModule(pl.LightningDataModule):
         self.splits, self.classes, self.multilabel = splits, first.classes, first.multilabel
 
     def use_classes(self, classes: list[str], multilabel: bool) -> None:
-        """Match the labels by name to a trained model's classes, in the loaders already made too."""
+        """Match the labels by name to a trained model's classes."""
         if classes != self.classes or multilabel > self.multilabel:
-            for images in self.splits.values():
-                images.labels, images.classes = images.with_classes(classes, multilabel).labels, classes
+            self.splits = {name: images.with_classes(classes, multilabel) for name, images in self.splits.items()}
             self.classes, self.multilabel = classes, multilabel or self.multilabel
 
+    def state_dict(self) -> dict[str, Any]:
+        """The epoch that a resumed run starts with."""
+        return {"epoch": self._sampler.epoch + self.trainer.is_last_batch} if self._sampler and self.trainer else {}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        self._resumed_epoch = state_dict["epoch"]
+
     def train_dataloader(self) -> DataLoader:
-        dataset = _Augmented(self.splits["train"], self.min_crop if self.augment else None)
+        dataset = _Augmented(self._matched("train"), self.min_crop if self.augment else None)
         rank, size = rank_and_size()
-        sampler = _SeededSampler(dataset, size, rank, seed=self.seed)
+        sampler = self._sampler = _SeededSampler(dataset, size, rank, seed=self.seed)
+        # Lightning starts the workers before it tells the sampler the epoch.
+        sampler.set_epoch(max(self._resumed_epoch, self.trainer.current_epoch if self.trainer else 0))
         # BatchNorm cannot train on a last batch of one image.
         lone = len(sampler) > 1 and len(sampler) % self.batch_size == 1
         return image_loader(dataset, self.batch_size, self.num_workers, sampler=sampler, drop_last=lone)
 
     def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return self._loader(self.splits["val"]) if "val" in self.splits else []
+        return self._loader(self._matched("val")) if "val" in self.splits else []
 
     def test_dataloader(self) -> DataLoader:
-        """The test split; without one, the validation split; and for data with no splits, all of it."""
-        return self._loader(next(self.splits[name] for name in ("test", "val", "train") if name in self.splits))
+        return self._loader(self._matched(self.tested_split))
 
     def predict_dataloader(self) -> DataLoader:
-        return self.test_dataloader()
+        return self._loader(self.splits[self.tested_split])
+
+    @property
+    def tested_split(self) -> str:
+        """The test split; without one, the validation split; and for data with no splits, all of it."""
+        return next(name for name in ("test", "val", "train") if name in self.splits)
+
+    def _matched(self, split: str) -> ImageSet:
+        """A split with the model's classes. No hook of the model's comes before the workers take their copies."""
+        if self.trainer and hasattr(self.trainer.lightning_module, "match_labels"):
+            self.trainer.lightning_module.match_labels(self)  # type: ignore[operator]
+        return self.splits[split]
 
     def _loader(self, images: ImageSet) -> DataLoader:
         return image_loader(images, self.batch_size, self.num_workers)

@@ -1,5 +1,6 @@
 """The LightningModule that fits, fine-tunes and tests any classifier."""
 
+from types import SimpleNamespace
 from typing import Any
 
 import pytorch_lightning as pl
@@ -71,6 +72,7 @@ class ClassifierModule(pl.LightningModule):
         self.cross_validation: dict[str, float] = {}
         self.last_scored: tuple[Tensor, Tensor] | None = None
         self._tally = Tally(None)
+        self._own_labelling = SimpleNamespace(classes=None, multilabel=False)
         if isinstance(recipe, nn.Module):
             self.model = recipe
 
@@ -93,18 +95,16 @@ class ClassifierModule(pl.LightningModule):
             self.model.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def on_fit_start(self) -> None:
-        if self.solved:
-            self._match_labels()
-        else:
+        if not self.solved:
             self._solve()
         self.model.train()
 
     def _solve(self) -> None:
         data, seed = self._data, self.hparams["seed"]
-        if data and data.classes and isinstance(self.model, Model):
-            if self.model.num_classes != len(data.classes):
+        if data and data.classes:
+            if isinstance(self.model, Model) and self.model.num_classes != len(data.classes):
                 raise ValueError(f"The model has {self.model.num_classes} classes and the data {len(data.classes)}.")
-            self.model.classes = data.classes
+            self._labelling.classes, self._labelling.multilabel = data.classes, data.multilabel
         progress = self.trainer.progress_bar_callback is not None
         with self.trainer.precision_plugin.forward_context():
             if data:
@@ -118,8 +118,7 @@ class ClassifierModule(pl.LightningModule):
                 held_out = fit_head(self, batches, progress=progress)
         if held_out is not None:
             self.cross_validation, self.last_scored = classification_metrics(*held_out), held_out
-            if isinstance(self.model, Model):
-                self.model.multilabel = held_out[1].ndim == 2
+            self._labelling.multilabel = held_out[1].ndim == 2
         elif not self.finetune:
             raise ValueError("This module has no linear head to solve, so it has to be trained: set finetune=True.")
         self.solved = True
@@ -136,8 +135,8 @@ class ClassifierModule(pl.LightningModule):
     def on_train_epoch_start(self) -> None:
         self.model.train()
         for part in self.model.modules():
-            frozen_norm = self.freeze_norm and isinstance(part, nn.modules.batchnorm._BatchNorm)
-            if frozen_norm or (self._backbone_frozen and isinstance(part, Backbone)):
+            frozen_norm = isinstance(part, nn.modules.batchnorm._BatchNorm) and (self.freeze_norm or _is_frozen(part))
+            if frozen_norm or (isinstance(part, Backbone) and (self._backbone_frozen or _is_frozen(part))):
                 part.eval()
 
     def training_step(self, batch: Any) -> Tensor:
@@ -164,14 +163,12 @@ class ClassifierModule(pl.LightningModule):
 
     def predict_step(self, batch: Any) -> Tensor:
         images = batch if isinstance(batch, Tensor) else batch[0]
-        return probabilities(self(images), getattr(self.model, "multilabel", False))
+        return probabilities(self(images).cpu(), self._labelling.multilabel)
 
     def on_validation_start(self) -> None:
-        self._match_labels()
         self._tally = Tally(self.trainer.val_dataloaders)
 
     def on_test_start(self) -> None:
-        self._match_labels()
         self._tally = Tally(self.trainer.test_dataloaders)
 
     def on_validation_epoch_end(self) -> None:
@@ -181,7 +178,8 @@ class ClassifierModule(pl.LightningModule):
         self._log_metrics("test")
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        checkpoint[RECORD] = record_of(self.model) | {"solved": self.solved, "cross_validation": self.cross_validation}
+        progress = {"solved": self.solved, "cross_validation": self.cross_validation}
+        checkpoint[RECORD] = vars(self._own_labelling) | record_of(self.model) | progress
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         record = record_in(checkpoint)
@@ -189,20 +187,29 @@ class ClassifierModule(pl.LightningModule):
             self.model = rebuild(record)
         elif isinstance(self.model, Model):
             check_same_model(record, self.model)
-            self.model.classes, self.model.multilabel = record["classes"], record["multilabel"]
+        self._labelling.classes, self._labelling.multilabel = record["classes"], record["multilabel"]
         self.solved, self.cross_validation = record.get("solved", True), record.get("cross_validation", {})
 
-    def _match_labels(self) -> None:
-        """Labels are positions among the data's classes, so those have to be the model's."""
-        data, classes = self._data, getattr(self.model, "classes", None)
-        if data and classes and classes != [str(index) for index in range(len(classes))]:
-            data.use_classes(classes, getattr(self.model, "multilabel", False))
+    def match_labels(self, data: ImageDataModule) -> None:
+        """Give the data the model's classes, since labels are positions among those."""
+        classes, given = self._labelling.classes, data.classes or []
+        if not classes or (self.trainer.state.fn == "fit" and not self.solved):
+            return
+        # A model whose classes were never named can only take as many names in their order.
+        unnamed = classes == [str(index) for index in range(len(classes))] and set(classes).isdisjoint(given)
+        if not (unnamed and len(given) == len(classes)):
+            data.use_classes(classes, self._labelling.multilabel)
 
     def _log_metrics(self, split: str) -> None:
         self.last_scored = logits, labels = self._tally.total()
         for name, value in (classification_metrics(logits, labels) | {"images": float(len(labels))}).items():
             # Every rank already has the figure for all the images.
             self.log(f"{split}_{name}", value, prog_bar=name == "accuracy", sync_dist=True, reduce_fx="max")
+
+    @property
+    def _labelling(self) -> Any:
+        """What keeps ``classes`` and ``multilabel``: our models do, and a user's own module is left as it is."""
+        return self.model if isinstance(self.model, Model) else self._own_labelling
 
     @property
     def _data(self) -> ImageDataModule | None:
@@ -212,3 +219,8 @@ class ClassifierModule(pl.LightningModule):
     @property
     def _backbone_frozen(self) -> bool:
         return self.current_epoch < self.hparams["freeze_epochs"]
+
+
+def _is_frozen(part: nn.Module) -> bool:
+    """Whether the user has switched off the gradients of all its weights."""
+    return {parameter.requires_grad for parameter in part.parameters()} == {False}

@@ -18,7 +18,8 @@ class Tally:
         self.parts: list[tuple[Tensor, Tensor]] = []
 
     def add(self, logits: Tensor, labels: Tensor) -> None:
-        self.parts.append((logits.detach().float(), labels))
+        # A loader worker's tensor keeps a file open for as long as it lives.
+        self.parts.append((logits.detach().float(), labels.clone()))
 
     def total(self) -> tuple[Tensor, Tensor]:
         """All ranks' ``(n, K)`` logits and their labels."""
