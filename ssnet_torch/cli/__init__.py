@@ -36,10 +36,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         return importlib.import_module(f"{__name__}.{command}").main(argv[1:]) or 0
-    except (ValueError, OSError) as error:
-        if os.environ.get("SSNET_DEBUG"):
+    except Exception as error:
+        message = _message(error)
+        if message is None or os.environ.get("SSNET_DEBUG"):
             raise
-        print(f"ssnet {command}: {error}", file=sys.stderr)
+        print(f"ssnet {command}: {message}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
         return 130
+
+
+def _message(error: Exception) -> str | None:
+    """What to say of an error that the user can cure. Types go by name, since importing them would slow --help."""
+    kind = type(error).__name__
+    if isinstance(error, MemoryError) or kind == "OutOfMemoryError" or "DefaultCPUAllocator" in str(error):
+        return "Out of memory. Lower the batch size, or the recipe's scales or widths; SSNET_DEBUG=1 shows where."
+    return str(error) if isinstance(error, ValueError | OSError) or kind == "MisconfigurationException" else None

@@ -14,9 +14,11 @@ def main(argv: Sequence[str]) -> None:
 
     from ssnet_torch import plots
     from ssnet_torch.data.samples import sample_crops, sample_photo
+    from ssnet_torch.models.atomic import check_writable
     from ssnet_torch.training.metrics import classification_metrics
     from ssnet_torch.training.solving import outputs_for, solved_model
 
+    check_writable(args.out / "stages.png")
     train, test = sample_crops().values()
     print(
         f"Fitting ssnet on {args.backbone} to {len(train)} crops from the left halves of {len(train.classes)} photos."

@@ -15,7 +15,9 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
 
     from ssnet_torch import load, plots
+    from ssnet_torch.models.atomic import check_writable
 
+    check_writable(args.out)
     if args.out.resolve() in (args.image.resolve(), Path(args.checkpoint).resolve()):
         raise ValueError(f"--out would overwrite {args.out}: name another file.")
     figure = plots.explanation(load(args.checkpoint), args.image, args.label)  # type: ignore[arg-type]

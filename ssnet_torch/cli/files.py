@@ -29,17 +29,20 @@ def write_results(
     """Pass each readable image's path and result to ``write`` on rank 0, name the others, and give the status."""
     from ssnet_torch.cli.lightning import launch
     from ssnet_torch.data.folders import list_images
+    from ssnet_torch.models.atomic import check_writable
     from ssnet_torch.training.inference import run_files
 
-    if Path(args.out).is_dir() or Path(args.out).resolve() == Path(args.checkpoint).resolve():
-        raise ValueError(f"--out must name a file to write, and {args.out} is a folder or the checkpoint.")
-    paths, fabric = list_images(args.paths), launch(args)
+    check_writable(args.out)
+    paths = list_images(args.paths)
+    if Path(args.out).exists() and any(map(Path(args.out).samefile, [args.checkpoint, *filter(Path.exists, paths)])):
+        raise ValueError(f"--out would overwrite {args.out}, which is the checkpoint or an image: name another file.")
+    fabric = launch(args)
     model.to(fabric.device)
     failures: list[str] = []
 
     def results() -> Iterator[tuple[Path, "Tensor"]]:
         with fabric.autocast():
-            for outputs in run_files(model, paths, function, batch_size=args.batch_size):
+            for outputs in run_files(model, paths, function, batch_size=args.batch_size, num_workers=args.num_workers):
                 failures.extend(outputs.failures)
                 yield from zip(outputs.paths, outputs.values, strict=True)
         if len(failures) == len(paths):

@@ -1,16 +1,19 @@
 """``ssnet fit``."""
 
+import contextlib
+import textwrap
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback
 from pytorch_lightning.loggers import CSVLogger
 
-from ssnet_torch import plots
 from ssnet_torch.cli.lightning import TrainingCLI
 from ssnet_torch.models.atomic import write_json
-from ssnet_torch.models.checkpoints import read_checkpoint
-from ssnet_torch.training.runs import checkpoint_callbacks, describe_scores, run_folder, score_best
+from ssnet_torch.models.ranks import on_first_rank
+from ssnet_torch.training.runs import checkpoint_callbacks, claimed, describe_scores, run_folder, score_best
 
 _EPOCHS = 10
 
@@ -18,27 +21,51 @@ _EPOCHS = 10
 def main(argv: Sequence[str]) -> None:
     cli = TrainingCLI("fit", argv)
     module, data, config = cli.model, cli.datamodule, cli.config
-    if config.ckpt_path:
-        read_checkpoint(config.ckpt_path)
     folder = run_folder(config.out, config.data.root, config.ckpt_path)
     data.setup("fit")
     module.build(len(data.classes))
+    with contextlib.ExitStack() as stack:
+
+        def claim() -> None:
+            stack.enter_context(claimed(folder, config.ckpt_path))
+            classes = textwrap.shorten(", ".join(data.classes), 80, placeholder=" ...")
+            print(f"Fitting to {len(data.splits['train'])} images of {len(data.classes)} classes: {classes}")
+
+        # Only once the ranks have started is it known which is the first. Its choice of folder holds for all.
+        first = LambdaCallback(setup=lambda *_, stage: stage != "fit" or on_first_rank(claim))
+        trainer = _make_trainer(cli, folder, first)
+        trainer.fit(module, datamodule=data, ckpt_path=config.ckpt_path)
+        folder = on_first_rank(lambda: folder)
+        if config.trainer.fast_dev_run:
+            trainer.print(f"{describe_scores(score_best(trainer, module, data, folder))}\nfast_dev_run saves no model.")
+            return
+        # A run that stops before its first validation has no best model yet.
+        if not on_first_rank((folder / "best.ckpt").exists):
+            trainer.save_checkpoint(folder / "best.ckpt", weights_only=True)
+        scores = score_best(trainer, module, data, folder)
+        if trainer.is_global_zero:
+            write_json(folder / "metrics.json", scores)
+            _draw_confusion(cli, folder / "confusion.png")
+            print(f"{describe_scores(scores)}\nThe model is {folder / 'best.ckpt'}")
+
+
+def _make_trainer(cli: TrainingCLI, folder: Path, first: LambdaCallback) -> Trainer:
     # A frozen model needs one empty step, after which Lightning validates and saves it.
     length: dict[str, Any] = {"max_epochs": 1, "limit_train_batches": 1}
-    if module.finetune:
-        length = {"max_epochs": _EPOCHS} if config.trainer.max_steps < 0 else {}
-    if "val" not in data.splits:
+    if cli.model.finetune:
+        length = {"max_epochs": _EPOCHS} if cli.config.trainer.max_steps < 0 else {}
+    validated = "val" in cli.datamodule.splits and cli.config.trainer.limit_val_batches != 0
+    if not validated:
         length["limit_val_batches"] = 0
-    callbacks = checkpoint_callbacks(folder, validated="val" in data.splits)
     # Written once the model is built and fitted, so that a run that fails to start changes nothing.
     write_config = LambdaCallback(on_train_start=lambda *_: cli.save_config(folder))
-    logger = CSVLogger(folder, name="logs")
-    trainer = cli.make_trainer([*callbacks, write_config], logger=logger, default_root_dir=folder, **length)
-    trainer.fit(module, datamodule=data, ckpt_path=config.ckpt_path)
-    scores = score_best(trainer, module, data, folder)
-    if trainer.is_global_zero:
-        write_json(folder / "metrics.json", scores)
-        logits, labels = module.last_scored or (None, None)
-        if labels is not None and labels.ndim == 1:
-            plots.confusion(logits, labels, data.classes).savefig(folder / "confusion.png")
-        print(f"{describe_scores(scores)}\nThe model is {folder / 'best.ckpt'}")
+    callbacks = [first, *checkpoint_callbacks(folder, validated), write_config]
+    return cli.make_trainer(callbacks, logger=CSVLogger(folder, name="logs"), default_root_dir=folder, **length)
+
+
+def _draw_confusion(cli: TrainingCLI, path: Path) -> None:
+    from ssnet_torch import plots
+
+    logits, labels = cli.model.last_scored or (None, None)
+    if labels is not None and labels.ndim == 1:
+        plots.confusion(logits, labels, cli.datamodule.classes).savefig(path)

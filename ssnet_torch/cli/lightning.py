@@ -18,6 +18,7 @@ from ssnet_torch.models.atomic import atomic_path
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
 from ssnet_torch.training.runs import SafeCheckpointIO
+from ssnet_torch.training.solving import default_device
 
 
 def _quiet() -> None:
@@ -28,14 +29,20 @@ def _quiet() -> None:
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
     warnings.filterwarnings("ignore", module="pytorch_lightning.cli")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
+    warnings.filterwarnings("ignore", ".*could not find the monitored key")
+    warnings.filterwarnings("ignore", "Glyph .* missing from")
+
+
+def _accelerator(name: Any) -> Any:
+    """Left to itself, Lightning would choose MPS on a Mac, which has no float64."""
+    return default_device() if name == "auto" else name
 
 
 def launch(args: argparse.Namespace) -> Fabric:
     """Start a process for each device."""
     _quiet()
-    fabric = Fabric(
-        accelerator=args.accelerator, devices=args.devices, num_nodes=args.num_nodes, precision=args.precision
-    )
+    accelerator = _accelerator(args.accelerator)
+    fabric = Fabric(accelerator=accelerator, devices=args.devices, num_nodes=args.num_nodes, precision=args.precision)
     fabric.launch()
     return fabric
 
@@ -81,5 +88,6 @@ class TrainingCLI(LightningCLI):
         config = dict(self.config_init.trainer)
         plugins = config["plugins"] or []
         options = {name: value for name, value in defaults.items() if config[name] is None}
+        options["accelerator"] = _accelerator(config["accelerator"])
         options["plugins"] = [*(plugins if isinstance(plugins, list) else [plugins]), SafeCheckpointIO()]
         return self._instantiate_trainer(config | options, list(callbacks))

@@ -37,10 +37,11 @@ def add_model_options(parser: argparse.ArgumentParser, backbone: str | None = No
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:
-    """``accelerator``, ``devices``, ``num_nodes``, ``precision`` and ``batch_size``."""
-    parser.add_argument("--accelerator", default="auto", help="cpu, cuda or mps (default: the best at hand)")
+    """``accelerator``, ``devices``, ``num_nodes``, ``num_workers``, ``precision`` and ``batch_size``."""
+    parser.add_argument("--accelerator", default="auto", help="cpu or cuda (default: a GPU if there is one)")
     parser.add_argument("--devices", type=positive, default=1, help="how many devices on each node share the images")
     parser.add_argument("--num-nodes", type=positive, default=1)
+    parser.add_argument("--num-workers", type=int, help="loader processes (default: up to 8 with a GPU, else none)")
     add_batch_options(parser)
 
 

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import tempfile
 import uuid
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,9 +18,9 @@ def atomic_path(path: str | os.PathLike[str], *, durable: bool = True) -> Iterat
         path: The file to make or replace. Missing folders are created.
         durable: Whether to wait for the disk first, so that the file also survives a power cut.
     """
-    path = Path(path)
+    name, path = f".{uuid.uuid4().hex}.partial{Path(path).suffix}", _target(path)
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial{path.suffix}")
+    partial = path.with_name(name)
     try:
         yield partial
         if durable:
@@ -34,3 +35,19 @@ def write_json(path: str | os.PathLike[str], content: Any) -> None:
     """Make or replace a JSON file."""
     with atomic_path(path) as partial:
         partial.write_text(json.dumps(content, indent=2) + "\n")
+
+
+def check_writable(path: str | os.PathLike[str]) -> None:
+    """Find out before long work, and without making anything, whether a file can be written."""
+    folder = next(parent for parent in _target(path).parents if parent.exists())
+    try:
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise OSError(f"Cannot write {path}, because of {folder}: {error.strerror}. Choose another place.") from error
+
+
+def _target(path: str | os.PathLike[str]) -> Path:
+    """The file behind any links, so that moving another into its place replaces neither a link nor a device."""
+    if Path(path).exists() and not Path(path).is_file():
+        raise OSError(f"Cannot write {path}, which is a folder, a pipe or a device: name a file.")
+    return Path(os.path.realpath(path))

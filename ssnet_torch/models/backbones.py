@@ -1,5 +1,6 @@
 """Networks by name, from timm and torchvision."""
 
+import contextlib
 import difflib
 from collections.abc import Callable
 from typing import Any
@@ -56,7 +57,23 @@ def _timm_maker(name: str, pretrained: bool) -> Callable[[], nn.Module]:
         raise ValueError(f"timm has no pretrained weights for the backbone {name!r}: choose another.")
     flexible = is_model_in_modules(architecture, ["vision_transformer", "deit", "eva"])
     options: dict[str, Any] = {"dynamic_img_size": True} if flexible else {}
-    return lambda: timm.create_model(name, pretrained=pretrained, **options)
+
+    def make() -> nn.Module:
+        if pretrained and config and config.hf_hub_id and not config.hf_hub_filename:
+            _check_hub(config.hf_hub_id)
+        return timm.create_model(name, pretrained=pretrained, **options)
+
+    return make
+
+
+def _check_hub(repository: str) -> None:
+    """Fail at once if weights are needed and the hub is out of reach, where its client would retry for a minute."""
+    import huggingface_hub as hub
+
+    files = ("model.safetensors", "pytorch_model.bin")
+    if not any(isinstance(hub.try_to_load_from_cache(repository, file), str) for file in files):
+        with contextlib.suppress(hub.errors.HfHubHTTPError):  # Any answer shows that it is there.
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, files[0]), timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
 
 
 def _torchvision_maker(name: str, pretrained: bool) -> Callable[[], nn.Module]:

@@ -3,7 +3,7 @@
 import difflib
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any, get_type_hints
 
 import torch
@@ -15,6 +15,7 @@ from ssnet_torch.models.recipes import RECIPES
 
 # A head for this many values already takes 4 GB for a thousand classes.
 MAX_DESCRIPTOR = 2**20
+_NARROWING = ("reduce_to", "out_features", "num_codewords", "levels")
 
 
 def list_recipes() -> list[str]:
@@ -68,6 +69,9 @@ def create_model(
         raise ValueError(f"num_classes must be 0 or more, got {num_classes}.")
     # Defaults are recorded too, so that a checkpoint outlives a change to them.
     settings = plain_settings(defaults | settings)
+    # A codebook is allocated before the descriptor's width is known.
+    if (codewords := settings.get("num_codewords") or 0) > MAX_DESCRIPTOR:
+        raise ValueError(f"{codewords:,} codewords are past the limit of {MAX_DESCRIPTOR:,}: lower num_codewords.")
     blueprint: dict[str, Any] = {"recipe": recipe, "num_classes": num_classes, "settings": settings}
     networks = []
     if "network" in inspect.signature(build).parameters:
@@ -75,15 +79,18 @@ def create_model(
         networks = [create_network(backbone, pretrained) if isinstance(backbone, str) else backbone]
         blueprint["backbone"] = backbone if isinstance(backbone, str) else network_name(backbone)
     method = build(*networks, **settings)
-    width = [*method.stages.values()][-1].out_features
-    if isinstance(width, int) and width > MAX_DESCRIPTOR:
-        narrowing = [name for name in ("reduce_to", "out_features", "num_codewords", "levels") if name in defaults]
-        raise ValueError(
-            f"A descriptor of {width:,} values is past the limit of {MAX_DESCRIPTOR:,}: "
-            f"lower {' or '.join(narrowing) or 'its width'}."
-        )
+    check_width([*method.stages.values()][-1].out_features, defaults)
     like = next((tensor for network in networks for tensor in network.parameters()), torch.zeros(()))
     return ImageModel(method, num_classes, blueprint).to(like.device).eval()
+
+
+def check_width(width: Any, settings: Container[str]) -> None:
+    """Refuse too wide a descriptor before its head is allocated, and name the settings that narrow it."""
+    if isinstance(width, int) and width > MAX_DESCRIPTOR:
+        raise ValueError(
+            f"A descriptor of {width:,} values is past the limit of {MAX_DESCRIPTOR:,}: "
+            f"lower {' or '.join(name for name in _NARROWING if name in settings) or 'its width'}."
+        )
 
 
 def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ssnet_torch.models.backbones import network_name
 from ssnet_torch.models.heads import LinearHead
 from ssnet_torch.models.pools import create_pool, pool_settings
-from ssnet_torch.models.registry import plain_settings
+from ssnet_torch.models.registry import check_width, plain_settings
 from ssnet_torch.nn.backbone import IMAGENET, Backbone
 from ssnet_torch.nn.readers import family
 from ssnet_torch.nn.superpixels import Superpixels
@@ -103,6 +103,7 @@ def replace_head(
         raise ValueError("A pool given as a module must have out_features, and takes no further settings.")
     elif (width := getattr(pool, "in_channels", backbone.channels[0])) != backbone.channels[0]:
         raise ValueError(f"The pool has {width} in_channels, but the network's maps have {backbone.channels[0]}.")
+    check_width(pool.out_features, blueprint.get("settings", ()))
     result = PooledClassifier(backbone, pool.to(backbone.mean), superpixels, blueprint).train(model.training)
     # Parts that the caller had put in a mode of their own, such as frozen BatchNorm, stay in it.
     modes = {name: part.training for name, part in model.named_modules()}

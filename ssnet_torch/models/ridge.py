@@ -12,11 +12,13 @@ DIRECT_LIMIT = 6000
 # Relative to the descriptors' total variance.
 _PENALTIES = [10 ** (power / 2) for power in range(-6, 7)]
 _BLOCK_VALUES = 2**24
+# Exact leave-one-out of more images than that holds two float64 copies of the descriptors, which this keeps to 4 GB.
+_DIRECT_VALUES = 2**28
 
 
 def solve_ridge(x: Tensor, targets: Tensor, multilabel: bool) -> Solution:
     """Solve for ``(n, F)`` descriptors, which may be memory-mapped, on the device of the ``(n, K)`` targets."""
-    if min(x.shape) <= DIRECT_LIMIT:
+    if len(x) <= DIRECT_LIMIT or (x.shape[1] <= DIRECT_LIMIT and x.numel() <= _DIRECT_VALUES):
         return _direct(x, targets, multilabel)[0]
     rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:DIRECT_LIMIT].sort().values
     start, penalty = _direct(x[rows], targets[rows], multilabel)

@@ -18,7 +18,7 @@ def check_size(count: int) -> None:
     if count > MAX_IMAGES:
         raise ValueError(
             f"An SVM takes at most {MAX_IMAGES:,} training images, and there are {count:,}: "
-            "use the setting head='ridge', or fewer images."
+            "use fewer, or a recipe with the setting head='ridge'."
         )
 
 

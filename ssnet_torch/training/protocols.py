@@ -15,7 +15,7 @@ from ssnet_torch.data.splits import k_folds, split_per_class
 from ssnet_torch.models.fitting import show_progress
 from ssnet_torch.models.registry import recipe_settings
 from ssnet_torch.training.metrics import classification_metrics
-from ssnet_torch.training.solving import default_device, outputs_for, solved_model
+from ssnet_torch.training.solving import default_device, outputs_for, solved_model, usable_device
 
 _HALVES = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 _TITLES = {"accuracy": "Accuracy", "mean_class_accuracy": "Mean class accuracy", "map": "mAP"}
@@ -78,12 +78,12 @@ def evaluate(
     own = settings_for_each(recipes, settings or {})
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, got {repeats}.")
+    place, half = usable_device(device or default_device()), _HALVES[precision]
     opened = open_data(data, skip_unreadable=skip_unreadable)
     counts: dict[str, Any] = {"val_per_class": val_per_class, "test_per_class": test_per_class}
     runs = [
         (s, split) for s in range(seed, seed + repeats) for split in _splits(opened, train_per_class, counts, folds, s)
     ]
-    place, half = torch.device(device or default_device()), _HALVES[precision]
     options: dict[str, Any] = {"batch_size": batch_size, "cache": cache, "progress": progress}
     results = [Result(recipe) for recipe in recipes]
     work = [(result, *run) for run in runs for result in results]

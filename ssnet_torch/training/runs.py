@@ -1,15 +1,18 @@
 """A training run's folder: its checkpoints, and what keeps them from being lost."""
 
+import contextlib
 import itertools
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from ssnet_torch.models.atomic import atomic_path
+from ssnet_torch.models.atomic import atomic_path, check_writable
 from ssnet_torch.models.checkpoints import read_checkpoint
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
@@ -26,20 +29,33 @@ class SafeCheckpointIO(TorchCheckpointIO):
         return read_checkpoint(path)
 
 
-def run_folder(out: str | None, data: str, resumed: str | None) -> Path:
+def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
     """The folder for a run, which never holds another run's model. By default a new one under ``runs/``."""
-    if out is None and resumed is not None:
-        return Path(resumed).parent
-    if out is None:
-        name = Path(data).resolve().stem
+    if resumed is not None and "optimizer_states" not in read_checkpoint(resumed):
+        raise ValueError(f"{resumed} holds only weights, so training cannot go on from it: give a run's last.ckpt.")
+    if out is not None or resumed is not None:
+        folder = Path(out).expanduser() if out is not None else Path(str(resumed)).parent
+    else:
+        name = Path(data).resolve().stem if isinstance(data, str) else "run"
         folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-        return next(folder for folder in folders if not _holds_model(folder))
-    if _holds_model(Path(out)) and not (resumed and Path(resumed).parent.samefile(out)):
-        raise FileExistsError(
-            f"{out} already holds a trained model. Choose another --out, remove that one, "
-            f"or resume it with --ckpt_path {Path(out, 'last.ckpt')}."
-        )
-    return Path(out)
+        folder = next(folder for folder in folders if not folder.exists())
+    _check_free(folder, resumed)
+    check_writable(folder / "best.ckpt")
+    return folder
+
+
+@contextlib.contextmanager
+def claimed(folder: Path, resumed: str | None) -> Iterator[None]:
+    """Keep other runs out of the folder. The system frees the lock of one that is killed."""
+    try:
+        lock = FileLock(folder / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise FileExistsError(f"Another run is writing to {folder}: choose another --out.") from None
+    with lock:
+        _check_free(folder, resumed)
+        for left_by_a_kill in folder.glob(".*.partial.ckpt"):
+            left_by_a_kill.unlink()
+        yield
 
 
 def checkpoint_callbacks(folder: Path, validated: bool) -> list[ModelCheckpoint]:
@@ -58,10 +74,10 @@ def checkpoint_callbacks(folder: Path, validated: bool) -> list[ModelCheckpoint]
 def score_best(trainer: Trainer, module: ClassifierModule, data: ImageDataModule, folder: Path) -> dict[str, float]:
     """The figures of a finished run: ``cv_`` for the solved head on its training images, and those of ``best.ckpt``."""
     scores = {f"cv_{name}": value for name, value in module.cross_validation.items()}
-    best = folder / "best.ckpt" if module.finetune and (folder / "best.ckpt").exists() else None
-    if "val" in data.splits and best is None:
+    best = folder / "best.ckpt" if module.finetune and not trainer.fast_dev_run else None  # type: ignore[attr-defined]
+    if best is None and "val_loss" in trainer.callback_metrics:
         scores |= {name: float(value) for name, value in trainer.callback_metrics.items() if name.startswith("val_")}
-    elif "val" in data.splits:
+    elif "val" in data.splits and trainer.limit_val_batches:
         scores |= trainer.validate(module, datamodule=data, ckpt_path=best, verbose=False)[0]
     if "test" in data.splits:
         scores |= trainer.test(module, datamodule=data, ckpt_path=best, verbose=False)[0]
@@ -83,5 +99,10 @@ def describe_scores(scores: dict[str, float]) -> str:
     return "\n".join(lines)
 
 
-def _holds_model(folder: Path) -> bool:
-    return any((folder / name).exists() for name in ("best.ckpt", "last.ckpt"))
+def _check_free(folder: Path, resumed: str | None) -> None:
+    holds_model = any((folder / name).exists() for name in ("best.ckpt", "last.ckpt"))
+    if holds_model and not (resumed and Path(resumed).parent.samefile(folder)):
+        raise FileExistsError(
+            f"{folder} already holds a trained model. Choose another --out, remove that one, "
+            f"or resume it with --ckpt_path {folder / 'last.ckpt'}."
+        )

@@ -59,7 +59,7 @@ def solved_model(
         torch.default_generator.manual_seed(seed)
         model = create_model(recipe, backbone, len(images.classes), pretrained, **settings)
     model.classes, model.multilabel = images.classes, images.multilabel
-    fit_to_images(model.to(device or default_device()), images, seed=seed, **options)
+    fit_to_images(model.to(usable_device(device or default_device())), images, seed=seed, **options)
     return model
 
 
@@ -74,3 +74,12 @@ def outputs_for(
 
 def default_device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def usable_device(name: str | torch.device) -> torch.device:
+    """The device of that name, once it is sure that it works."""
+    try:
+        return torch.empty(0, device=name).device
+    except (RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).partition("\n")[0][:100]
+        raise ValueError(f"Cannot use the device {name!r} ({cause}): give cpu, or a GPU such as cuda:0.") from error

@@ -1,6 +1,7 @@
 """Two real processes over gloo."""
 
 import csv
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -72,3 +73,12 @@ def test_an_odd_test_set_is_counted_and_predicted_once(run):
         (str(path), model.classes[k]) for path, k in zip(paths, logits.argmax(1), strict=True)
     ]
     torch.testing.assert_close(torch.load(out / "descriptors.pt")["descriptors"], descriptors, atol=1e-4, rtol=1e-3)
+
+
+def test_an_error_on_one_rank_is_raised_on_both(run):
+    assert all("(2, 7, 5, 5)" in results["error"] for results in run[2])
+
+
+def test_the_fit_command_solves_an_svm_on_two_ranks(run):
+    scores = json.loads((run[1] / "command" / "metrics.json").read_text())
+    assert scores["test_images"] == 11 and scores["test_accuracy"] > 0.8

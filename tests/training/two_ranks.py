@@ -44,6 +44,13 @@ if __name__ == "__main__":
     torch.manual_seed(rank)
     for name, count in (("uneven", 1 + 2 * rank), ("one_empty", 2 * rank)):
         results[name] = {"state": fit(FisherPool(6, 4, 3), [torch.rand(2, 6, 5, 5) for _ in range(count)]).state_dict()}
+    try:
+        fit(FisherPool(6, 4, 3), [torch.rand(2, 6, 5, 5), torch.rand(2, 6 + rank, 5, 5)])
+    except ValueError as error:
+        results["error"] = str(error)
+    options = ["--model.backbone", BACKBONE, "--model.pretrained", "false", "--model.recipe", "dspmk"]
+    ranks = ["--trainer.accelerator", "cpu", "--trainer.devices", 2]
+    assert main(["fit", "--data.root", root, "--out", out / "command", *options, *ranks]) == 0
     shared = [out / "whole" / "epoch=2.ckpt", root / "test", "--accelerator", "cpu", "--devices", 2, "--batch-size", 3]
     assert main(["predict", *shared, "--out", out / "predictions.csv"]) == 0
     assert main(["extract", *shared, "--out", out / "descriptors.pt"]) == 0

@@ -1,0 +1,138 @@
+"""What can go wrong around a run: its folder, its options, and the files that it is given."""
+
+import csv
+import json
+import os
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from filelock import FileLock
+from PIL import Image
+
+from ssnet_torch import create_model, load, save
+from ssnet_torch.cli import main
+from tests.photos import BACKBONE, CLASSES, write_classes
+
+GAP = ["--model.recipe", "gap", "--model.backbone", BACKBONE, "--model.pretrained", "false", "--trainer.devices", "1"]
+GAP += ["--model.settings.scales", "[48]"]
+
+
+@pytest.fixture(autouse=True)
+def _in_scratch_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_classes(Path("photos"), [4, 4, 4])
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    root, out = write_classes(tmp_path_factory.mktemp("photos"), [4, 4, 4]), tmp_path_factory.mktemp("run")
+    assert main(["fit", "--data.root", root, "--out", out, "--data.val_fraction", 0.25, *GAP]) == 0
+    return out
+
+
+def scores_in(path):
+    return json.loads(Path(path).read_text())
+
+
+def test_a_run_s_own_split_is_not_applied_to_other_data(run, capsys):
+    assert main(["test", "--config", run / "config.yaml"]) == 0
+    assert scores_in(run / "test_metrics.json")["test_images"] == 3
+    assert main(["test", "--config", run / "config.yaml", "--data.root", "photos"]) == 0
+    assert scores_in(run / "test_metrics.json")["test_images"] == 12
+    assert main(["test", "--config", run / "config.yaml", "--data.val_fraction", 0]) == 0
+    assert "fitted to these very images" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "fit --data.root nowhere --out file",
+        "demo --no-pretrained --out file",
+        "test --ckpt_path CKPT --data.root nowhere --out file",
+        "predict CKPT nowhere --out file/labels.csv",
+        "extract CKPT nowhere --out photos",
+        "explain CKPT nowhere --out file/why.png",
+        "predict CKPT nowhere --out pipe",
+    ],
+)
+def test_a_place_that_cannot_be_written_is_found_first(run, command, capsys):
+    Path("file").write_text("mine")
+    os.mkfifo("pipe")
+    assert main([run / "best.ckpt" if word == "CKPT" else word for word in command.split()]) == 1
+    assert "Cannot write" in capsys.readouterr().err
+    assert Path("file").read_text() == "mine" and Path("pipe").is_fifo()
+
+
+def test_results_replace_neither_an_image_nor_a_link(run, capsys):
+    assert main(["predict", run / "best.ckpt", "photos", "--out", "photos/down/0.png"]) == 1
+    assert "would overwrite" in capsys.readouterr().err
+    Path("latest.csv").symlink_to("labels.csv")
+    assert main(["predict", run / "best.ckpt", "photos", "--out", "latest.csv"]) == 0
+    assert Path("latest.csv").is_symlink() and len(Path("labels.csv").read_text().splitlines()) == 13
+
+
+def test_a_folder_is_refused_while_a_run_writes_to_it_and_tidied_after_a_kill(capsys):
+    Path("run").mkdir()
+    Path("run/.0123.partial.ckpt").write_bytes(b"half")
+    with FileLock("run/.lock"):
+        assert main(["fit", "--data.root", "photos", "--out", "run", *GAP]) == 1
+    assert "Another run is writing" in capsys.readouterr().err
+    assert [path.name for path in Path("run").glob("*.ckpt")] == [".0123.partial.ckpt"]
+    assert main(["fit", "--data.root", "photos", "--out", "run", *GAP]) == 0
+    assert sorted(path.name for path in Path("run").glob("*.ckpt")) == ["best.ckpt", "last.ckpt"]
+
+
+def test_a_model_under_the_home_folder_is_not_replaced(run, monkeypatch, capsys):
+    monkeypatch.setenv("HOME", str(run.parent))
+    assert main(["fit", "--data.root", "photos", f"--out=~/{run.name}", *GAP]) == 1
+    assert "already holds a trained model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("option", ["max_steps=1", "limit_val_batches=0", "fast_dev_run=true"])
+def test_short_runs_name_a_model_only_if_there_is_one(option, capsys):
+    data = ["--data.root", "photos", "--data.val_fraction", 0.25, "--data.batch_size", 3]
+    short = ["--model.finetune", "true", "--trainer.max_epochs", 1, f"--trainer.{option}"]
+    assert main(["fit", *data, *short, *GAP]) == 0
+    named = "The model is" in capsys.readouterr().out
+    assert named == Path("runs/photos/best.ckpt").exists() == (option != "fast_dev_run=true")
+
+
+def test_mistakes_get_a_short_message(run, capsys):
+    save(create_model("gap", BACKBONE, pretrained=False), "headless.ckpt")
+    for command, cause in [
+        (["fit", "--config", run / "config.yaml", "--ckpt_path", run / "best.ckpt"], "last.ckpt"),
+        (["fit", "--data.root", "photos", *GAP, "--trainer.accelerator", "cpu", "--trainer.devices", 0], "devices"),
+        (["fit", "--data.root", "photos", *GAP, "--data.test_per_class", 2], "train_per_class"),
+        (["test", "--ckpt_path", "headless.ckpt", "--data.root", "photos"], "no classes"),
+        (["evaluate", "photos", "--device", "gpu"], "Cannot use the device 'gpu'"),
+    ]:
+        assert main(command) == 1
+        message = capsys.readouterr().err
+        assert cause in message and len(message) < 400
+
+
+def test_a_cluttered_folder_gives_the_clean_one_s_model_at_any_batch_size():
+    messy = shutil.copytree(Path("photos"), Path("mes photos d'été"))
+    for name in ("down/._0.png", ".DS_Store", "__MACOSX/down/0.png", ".ipynb_checkpoints/0.png", "across/Thumbs.db"):
+        (messy / name).parent.mkdir(parents=True, exist_ok=True)
+        (messy / name).write_bytes(b"clutter")
+    (messy / "down/3.png").rename(messy / "down/3.PNG")
+    ssnet = [*GAP, "--model.recipe", "ssnet", "--model.settings.reduce_to", 4, "--model.cache", "false"]
+    assert main(["fit", "--data.root", "photos", "--out", "clean", *ssnet]) == 0
+    loading = ["--data.batch_size", 5, "--data.num_workers", 2]
+    assert main(["fit", "--data.root", messy, "--out", "messy", *ssnet, *loading]) == 0
+    clean, cluttered = load("clean/best.ckpt"), load("messy/best.ckpt")
+    assert cluttered.classes == CLASSES
+    torch.testing.assert_close(cluttered.state_dict(), clean.state_dict(), atol=2e-3, rtol=1e-2)
+
+
+def test_images_of_extreme_sizes_are_labelled(run):
+    Path("odd").mkdir()
+    for size in [(1, 1), (10_000, 50), (8000, 6000)]:
+        Image.new("L", size, 90).save(f"odd/{size[0]}.jpg")
+    assert main(["predict", run / "best.ckpt", "odd"]) == 0
+    scores = [float(row["score"]) for row in csv.DictReader(Path("predictions.csv").read_text().splitlines())]
+    np.testing.assert_allclose(scores, [scores[0]] * 3, atol=1e-3, equal_nan=False)
