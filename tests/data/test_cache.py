@@ -1,8 +1,12 @@
+import multiprocessing
+import os
+import signal
+
 import pytest
 import torch
 
 from ssnet_torch import create_model
-from ssnet_torch.data import cached_features
+from ssnet_torch.data import cache, cached_features
 from tests.photos import BACKBONE
 
 
@@ -67,3 +71,33 @@ def test_gradients_pass_the_cache_by(model, tmp_path):
     with cached_features(model, tmp_path):
         model(images).sum().backward()
     assert next(model.backbone.parameters()).grad.any()
+
+
+def in_another_process(work):
+    process = multiprocessing.get_context("fork").Process(target=lambda: (torch.set_num_threads(1), work()))
+    process.start()
+    return process
+
+
+def test_a_run_killed_while_writing_an_entry_is_finished_by_the_next(model, tmp_path):
+    images, whole = torch.rand(3, 3, 40, 40), cache.save_file
+    writes = iter([whole, lambda _, path: (path.write_bytes(b"half"), os.kill(os.getpid(), signal.SIGKILL))])
+
+    def die_at_the_second():
+        cache.save_file = lambda *arguments: next(writes)(*arguments)
+        through_cache(model, images, tmp_path)
+
+    process = in_another_process(die_at_the_second)
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert [through_cache(model, images, tmp_path) for _ in range(2)] == [2, 0]
+
+
+def test_two_runs_share_a_cache_while_each_evicts_from_it(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSNET_CACHE_GB", "1e-5")
+    images = torch.rand(12, 3, 40, 40)
+    runs = [in_another_process(lambda: [through_cache(model, images, tmp_path) for _ in range(10)]) for _ in range(2)]
+    for process in runs:
+        process.join()
+    assert [process.exitcode for process in runs] == [0, 0]
+    assert through_cache(model, images, tmp_path) < 12
