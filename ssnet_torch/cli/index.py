@@ -34,8 +34,10 @@ def main(argv: Sequence[str]) -> int:
     from ssnet_torch.models.checkpoints import load
     from ssnet_torch.retrieval.building import index_images
 
-    prune, checkpoint = options.pop("prune"), options.pop("checkpoint")
-    index, changes = index_images(**options | ({"recipe": load(checkpoint)} if checkpoint else {}))
+    prune = options.pop("prune")
+    if checkpoint := options.pop("checkpoint"):
+        options["recipe"] = load(checkpoint)
+    index, changes = index_images(**options)
     dropped = f", {index.prune()} dropped" if prune else ""
     counts = f"{changes.added} added, {changes.updated} updated, {changes.unchanged} unchanged{dropped}"
     print(f"{options['folder']} holds {len(index)} images: {counts}, {len(changes.failures)} unreadable.")

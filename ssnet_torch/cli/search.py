@@ -17,18 +17,23 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
     add_batch_options(parser)
     args = parser.parse_args(argv)
-    if folders := [name for name in (args.out, args.sheet) if name and Path(name).is_dir()]:
-        raise ValueError(f"--out and --sheet must name files to write, and {folders[0]} is a folder.")
 
     from ssnet_torch.data.tables import write_csv
-    from ssnet_torch.models.atomic import atomic_path
+    from ssnet_torch.models.atomic import atomic_path, check_writable
     from ssnet_torch.retrieval.index import open_index
     from ssnet_torch.retrieval.sheet import contact_sheet
 
+    targets = [Path(name) for name in (args.out, args.sheet) if name]
+    for target in targets:
+        check_writable(target)
     index = open_index(args.folder, device=args.device, precision=args.precision, batch_size=args.batch_size)
     found, failures = index.search_files(args.paths, args.top)
     if not found:
         raise OSError("\n".join(["None of the images can be read:", *failures]))
+    images = [*found, *(match.path for matches in found.values() for match in matches)]
+    for target in filter(Path.exists, targets):
+        if any(map(target.samefile, filter(Path.exists, images))):
+            raise ValueError(f"That would overwrite {target}, which is one of the images: name another file.")
     header = ("query", "rank", "path", "distance")
     rows = [
         (str(query), rank, str(match.path), f"{match.distance:.6f}")

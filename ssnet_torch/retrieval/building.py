@@ -19,7 +19,7 @@ from ssnet_torch.retrieval.compact import ENOUGH
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, autocast
 from ssnet_torch.retrieval.folder import check_usable, create, fitted_to, writing
 from ssnet_torch.retrieval.index import Changes, Index, Paths, list_files, open_index
-from ssnet_torch.training.solving import STAGE_IMAGES, default_device, fit_to_images
+from ssnet_torch.training.solving import STAGE_IMAGES, default_device, fit_to_images, usable_device
 
 logger = logging.getLogger(__name__)
 
@@ -59,7 +59,7 @@ def index_images(
     folder, files, settings = Path(folder).expanduser().resolve(), list_files(paths), settings or {}
     if isinstance(recipe, nn.Module) and (settings or isinstance(backbone, str) or not isinstance(recipe, Model)):
         raise ValueError("Give a recipe, with any backbone and settings, or else a model or checkpoint of ours alone.")
-    place = torch.device(device or default_device())
+    place = usable_device(device or default_device())
     options: dict[str, Any] = {"batch_size": batch_size, "progress": progress}
     check_usable(folder)
     with writing(folder):
@@ -75,9 +75,10 @@ def index_images(
             return index, changes
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
-            model: Any = copy.deepcopy(recipe) or "ssnet"
-            if isinstance(model, str):
-                model = create_model(model, copy.deepcopy(backbone), 0, pretrained, **settings)
+            if isinstance(recipe, Model):
+                model = _as_it_stands(recipe)
+            else:
+                model = create_model(str(recipe or "ssnet"), copy.deepcopy(backbone), 0, pretrained, **settings)
         describer = Describer(model, DIMS if dims is None else dims, WHITEN if whiten is None else whiten)
         sample = _readable_sample(files, seed)
         with autocast(place, precision):
@@ -88,6 +89,15 @@ def index_images(
             first = index.add_files(sample)
         changes = index.add_files(files)
         return index, Changes(first.added + changes.added, failures=changes.failures)
+
+
+def _as_it_stands(model: Model) -> Model:
+    """A copy in which the stages that work unfitted are kept from fitting, since they may have been trained."""
+    model = copy.deepcopy(model)
+    for part in model.modules():
+        if isinstance(part, Fittable) and part.random_start:
+            part.mark_fitted()
+    return model
 
 
 def _readable_sample(files: list[Path], seed: int) -> list[Path]:
@@ -109,16 +119,16 @@ def _check_same(describer: Describer, asked: dict[str, Any], model: Any) -> None
     if "backbone" not in own:
         asked.pop("backbone", None)
     differences = [f"its {key} is {own.get(key)!r}, not {asked[key]!r}" for key in asked if own.get(key) != asked[key]]
-    if isinstance(model, Model) and not (model.blueprint == blueprint and _same_weights(model, describer.model)):
+    if isinstance(model, Model) and not _same_model(_as_it_stands(model), describer.model):
         differences.append("its model is not the one given")
     if differences:
         raise ValueError(f"The index exists, and {'; '.join(differences)}. Leave that out, or name a new folder.")
 
 
-def _same_weights(given: nn.Module, stored: nn.Module) -> bool:
+def _same_model(given: Model, stored: Model) -> bool:
     """Whether they agree, but for the stages that the index had to fit."""
     unfitted = tuple(f"{n}." for n, part in given.named_modules() if isinstance(part, Fittable) and not part.is_fitted)
     state = stored.state_dict()
-    return all(
+    return given.blueprint == stored.blueprint and all(
         key.startswith(unfitted) or value.cpu().equal(state[key].cpu()) for key, value in given.state_dict().items()
     )

@@ -29,9 +29,9 @@ class Describer(nn.Module):
         if not 0 <= whiten <= (1 if dims else 0):
             raise ValueError(f"whiten must be from 0 to 1, and 0 when dims is; got {whiten}.")
         self.model, self.dims, self.whiten, self.compact = model, dims, float(whiten), nn.Sequential()
-        width = self.out_features = model.out_features
+        width: int = model.out_features  # type: ignore[assignment]
+        self.out_features = min(dims, width) or width
         if dims:
-            self.out_features = min(dims, width)
             if width > _MAX_WIDTH:
                 self.compact.append(Sketch(width, _MAX_WIDTH))
             self.compact.append(Compact(min(width, _MAX_WIDTH), self.out_features, whiten))

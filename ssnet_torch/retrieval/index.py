@@ -16,7 +16,7 @@ from ssnet_torch.retrieval.folder import read, writing
 from ssnet_torch.retrieval.search import exact_search
 from ssnet_torch.retrieval.store import Store
 from ssnet_torch.training.inference import Outputs, run_files
-from ssnet_torch.training.solving import default_device
+from ssnet_torch.training.solving import default_device, usable_device
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -55,7 +55,7 @@ class Index:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        self._place = torch.device(self.device or default_device())
+        self._place = usable_device(self.device or default_device())
         self.describer.to(self._place)
 
     def __len__(self) -> int:

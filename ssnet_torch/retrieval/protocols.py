@@ -15,7 +15,7 @@ from ssnet_torch.models.registry import create_model
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, autocast
 from ssnet_torch.retrieval.metrics import retrieval_metrics
 from ssnet_torch.training.protocols import Result, settings_for_each
-from ssnet_torch.training.solving import default_device, fit_to_images
+from ssnet_torch.training.solving import default_device, fit_to_images, usable_device
 
 
 def evaluate_retrieval(
@@ -47,7 +47,7 @@ def evaluate_retrieval(
     splits = open_data(data, training=False, skip_unreadable=skip_unreadable).values()
     images = ImageSet.from_paths([item for split in splits for item in split.items])
     labels = torch.cat([split.membership() for split in splits])
-    place, results = torch.device(device or default_device()), [Result(recipe) for recipe in recipes]
+    place, results = usable_device(device or default_device()), [Result(recipe) for recipe in recipes]
     work = [(result, run_seed) for run_seed in range(seed, seed + repeats) for result in results]
     for result, run_seed in show_progress(work, "Evaluating", progress):
         start = time.perf_counter()

@@ -39,6 +39,8 @@ def test_index_and_search_keep_the_good_files_and_name_the_bad(capsys):
     red = (sheet == (255, 0, 0)).all(2)
     assert red.sum() == red[: len(sheet) // 2, : 2 * sheet.shape[1] // 7].sum() == 2 * 50 * 50
 
+    assert main(["search", "index", "=plain.png", "--sheet", "=plain.png"]) == 1
+    assert Image.open("=plain.png").size == (50, 50)
     assert main(["index", "photos/down", "--out", "index", "--prune"]) == 0
     assert "holds 18 images: 0 added, 0 updated, 5 unchanged, 1 dropped" in capsys.readouterr().out
 

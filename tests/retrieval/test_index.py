@@ -76,6 +76,8 @@ def test_a_given_model_is_copied_and_known_again(kind, photos):
     index_images(photos / "down", "index", model)
     assert index_images(photos, "index", model)[1].added == 8
     each_finds_itself(open_index("index"), 12)
+    if kind == "replace_head":  # Its projection could have been trained without ever being fitted.
+        assert all(map(torch.equal, model.parameters(), open_index("index", device="cpu").describer.model.parameters()))
     with pytest.raises(ValueError, match="not the one given"):
         index_images(photos, "index", make())
 
