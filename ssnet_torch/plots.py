@@ -110,7 +110,8 @@ def _panels(model: ImageModel, image: Tensor) -> dict[str, Panel]:
         labels = _stretch(small[0], picture)
         panels["Superpixels"] = (mark_boundaries(picture, labels, color=(1, 1, 1)), {})
     if GestaltSaliency in seen:
-        terms = saliency_terms(*seen[GestaltSaliency][1], scores.shape[1])
+        pixels, segments = seen[GestaltSaliency][1]
+        terms = saliency_terms(pixels, segments, scores.shape[1])
         for title, values in zip(("Connectedness", "Contrast", "Saliency"), (*terms, scores), strict=True):
             panels[title] = (values[0].cpu().numpy()[labels], _SCORES)
     placing = seen[SalientFeatures][0] if SalientFeatures in seen else None

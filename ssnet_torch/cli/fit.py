@@ -66,6 +66,6 @@ def _make_trainer(cli: TrainingCLI, folder: Path, first: LambdaCallback) -> Trai
 def _draw_confusion(cli: TrainingCLI, path: Path) -> None:
     from ssnet_torch import plots
 
-    logits, labels = cli.model.last_scored or (None, None)
-    if labels is not None and labels.ndim == 1:
+    if cli.model.last_scored and not cli.datamodule.multilabel:
+        logits, labels = cli.model.last_scored
         plots.confusion(logits, labels, cli.datamodule.classes).savefig(path)

@@ -30,6 +30,7 @@ def _quiet() -> None:
     warnings.filterwarnings("ignore", module="pytorch_lightning.cli")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
     warnings.filterwarnings("ignore", ".*could not find the monitored key")
+    warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
     warnings.filterwarnings("ignore", "Glyph .* missing from")
 
 
@@ -41,8 +42,11 @@ def _accelerator(name: Any) -> Any:
 def launch(args: argparse.Namespace) -> Fabric:
     """Start a process for each device."""
     _quiet()
-    accelerator = _accelerator(args.accelerator)
-    fabric = Fabric(accelerator=accelerator, devices=args.devices, num_nodes=args.num_nodes, precision=args.precision)
+    options = {name: getattr(args, name) for name in ("devices", "num_nodes", "precision")}
+    try:
+        fabric = Fabric(accelerator=_accelerator(args.accelerator), **options)
+    except RuntimeError as error:  # The accelerator is not there.
+        raise ValueError(error) from error
     fabric.launch()
     return fabric
 

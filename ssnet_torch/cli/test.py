@@ -42,7 +42,7 @@ def _compare_with_run(data: ImageDataModule, run_config: Path) -> list[str]:
     """Keep a run's way of splitting its own data from other data, and say if that changes what the figures mean."""
     try:
         fitted = yaml.safe_load(run_config.read_bytes())["data"]
-        roots = {Path(root).expanduser().resolve() for root in (fitted["root"], data.root)}
+        roots = {Path(str(root)).expanduser().resolve() for root in (fitted["root"], data.root)}
     except (OSError, yaml.YAMLError, KeyError, TypeError):  # The checkpoint is not in a run's folder.
         return []
     if len(roots) == 1:

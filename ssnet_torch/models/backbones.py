@@ -1,6 +1,5 @@
 """Networks by name, from timm and torchvision."""
 
-import contextlib
 import difflib
 from collections.abc import Callable
 from typing import Any
@@ -72,8 +71,12 @@ def _check_hub(repository: str) -> None:
 
     files = ("model.safetensors", "pytorch_model.bin")
     if not any(isinstance(hub.try_to_load_from_cache(repository, file), str) for file in files):
-        with contextlib.suppress(hub.errors.HfHubHTTPError):  # Any answer shows that it is there.
-            hub.get_hf_file_metadata(hub.hf_hub_url(repository, files[0]), timeout=hub.constants.HF_HUB_ETAG_TIMEOUT)
+        try:
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, files[0]))
+        except Exception as error:
+            # A hub that is only slow or busy is worth the retries. The errors' types vary with the client's version.
+            if "Connect" in type(error).__name__:
+                raise
 
 
 def _torchvision_maker(name: str, pretrained: bool) -> Callable[[], nn.Module]:

@@ -42,7 +42,7 @@ def on_first_rank(work: Callable[[], T]) -> T:
     rank, size = rank_and_size()
     if size == 1:
         return work()
-    outcome = _attempt(work) if rank == 0 else [None, None]
+    outcome: list[Any] = _attempt(work) if rank == 0 else [None, None]
     dist.broadcast_object_list(outcome, src=0)
     if outcome[1] is not None:
         raise outcome[1]

@@ -81,6 +81,8 @@ class ClassifierModule(pl.LightningModule):
 
     def setup(self, stage: str) -> None:
         if stage == "fit":
+            if self.trainer.precision in ("16-true", "bf16-true"):
+                raise ValueError("Fitted stages need float32 weights: use the precision bf16-mixed or 16-mixed.")
             self.build(len(self._data.classes or ()) if self._data else self.hparams["num_classes"])
 
     def build(self, num_classes: int | None) -> None:

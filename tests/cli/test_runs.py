@@ -102,10 +102,13 @@ def test_short_runs_name_a_model_only_if_there_is_one(option, capsys):
 
 def test_mistakes_get_a_short_message(run, capsys):
     save(create_model("gap", BACKBONE, pretrained=False), "headless.ckpt")
+    missing = "mps" if torch.cuda.is_available() else "cuda"
     for command, cause in [
         (["fit", "--config", run / "config.yaml", "--ckpt_path", run / "best.ckpt"], "last.ckpt"),
         (["fit", "--data.root", "photos", *GAP, "--trainer.accelerator", "cpu", "--trainer.devices", 0], "devices"),
         (["fit", "--data.root", "photos", *GAP, "--data.test_per_class", 2], "train_per_class"),
+        (["fit", "--data.root", "photos", *GAP, "--trainer.precision", "bf16-true"], "bf16-mixed"),
+        (["predict", run / "best.ckpt", "photos", "--accelerator", missing], "not available"),
         (["test", "--ckpt_path", "headless.ckpt", "--data.root", "photos"], "no classes"),
         (["evaluate", "photos", "--device", "gpu"], "Cannot use the device 'gpu'"),
     ]:

@@ -32,12 +32,15 @@ def test_ridge_and_its_leave_one_out_scores_match_scikit_learn(n, width, monkeyp
     np.testing.assert_allclose(solution.held_out[:1], without_first, atol=1e-7)
 
 
-def test_past_the_direct_limit_ridge_is_solved_on_all_the_images(monkeypatch):
+@pytest.mark.parametrize("width", [10, 40])
+def test_past_the_direct_limit_ridge_is_solved_on_all_the_images(monkeypatch, width):
     monkeypatch.setattr(ridge, "_PENALTIES", [1.0])
     monkeypatch.setattr(ridge, "DIRECT_LIMIT", 20)
-    x, labels = blobs(60, 40)
+    monkeypatch.setattr(ridge, "_DIRECT_VALUES", 500)
+    x, labels = blobs(60, width)
     targets = F.one_hot(labels).double()
     solution = ridge.solve_ridge(x, targets, multilabel=False)
+    assert len(solution.rows) == 20
     expected = RidgeCV([float(x[solution.rows].var(0, correction=0).sum())]).fit(x, targets)
     np.testing.assert_allclose(solution.weight, expected.coef_, atol=1e-4)
 
