@@ -46,11 +46,13 @@ def main(argv: Sequence[str]) -> None:
         if given := [name for name in _OWN_OPTIONS[other] if options.pop(name, None)]:
             raise ValueError(f"--{given[0].replace('_', '-')} goes with --task {other}.")
 
-    from ssnet_torch.models.atomic import write_json
+    from ssnet_torch.models.atomic import check_writable, write_json
     from ssnet_torch.retrieval.protocols import evaluate_retrieval
     from ssnet_torch.training.protocols import evaluate, results_table
 
     out, options["recipes"] = options.pop("json"), [name.strip() for name in options["recipes"].split(",")]
+    if out:
+        check_writable(out)
     results = evaluate_retrieval(**options) if task == "retrieval" else evaluate(**options)
     print(results_table(results))
     if out:

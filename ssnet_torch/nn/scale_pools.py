@@ -23,19 +23,14 @@ class ScaleAverage(nn.Module):
 
 
 class ScalePyramids(nn.Module):
-    """The spatial pyramid of each scale, joined so that the intersection of two is the mean of their DSPMKs.
+    """The spatial pyramid of each scale, joined so that the intersection of two is the mean of their DSPMKs."""
 
-    With ``signed``, each channel's negative part is matched too, as a channel of its own, instead of being dropped.
-    """
-
-    def __init__(self, in_features: int, num_scales: int, levels: int = 3, signed: bool = False) -> None:
+    def __init__(self, in_features: int, num_scales: int, levels: int = 3) -> None:
         super().__init__()
-        self.num_scales, self.levels, self.signed = num_scales, levels, signed
-        self.out_features = num_scales * SpatialPyramidPool((1 + signed) * in_features, levels).out_features
+        self.num_scales, self.levels = num_scales, levels
+        self.out_features = num_scales * SpatialPyramidPool(in_features, levels).out_features
 
     def forward(self, features: LocalFeatures) -> Tensor:
-        if self.signed:
-            features = features.replace(values=torch.cat([features.values, -features.values], dim=2))
         partition = _scale_partition(features)
         scales = [features.replace(mask=partition == index) for index in range(self.num_scales)]
         return torch.cat([feature_pyramid(scale, self.levels) for scale in scales], dim=1) / self.num_scales

@@ -16,10 +16,11 @@ from ssnet_torch.models.checkpoints import Model
 from ssnet_torch.models.registry import create_model, plain_settings
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
-from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, autocast
+from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer
 from ssnet_torch.retrieval.folder import check_usable, create, fitted_to, writing
 from ssnet_torch.retrieval.index import Changes, Index, Paths, list_files, open_index
-from ssnet_torch.training.solving import STAGE_IMAGES, default_device, fit_to_images, usable_device
+from ssnet_torch.training.devices import autocast, default_device, usable_device
+from ssnet_torch.training.solving import STAGE_IMAGES, fit_to_images
 
 logger = logging.getLogger(__name__)
 

@@ -11,7 +11,6 @@ from ssnet_torch.models.fitting import evaluating, show_progress, to_device_of
 from ssnet_torch.models.inputs import prepare
 from ssnet_torch.nn.sketch import Sketch
 from ssnet_torch.retrieval.compact import Compact
-from ssnet_torch.training.protocols import _HALVES
 
 DIMS, WHITEN = 512, 0.0
 MAX_DIMS = 4096
@@ -44,10 +43,3 @@ class Describer(nn.Module):
         with evaluating(self):
             batches = show_progress(image_loader(images, batch_size), "Describing images", progress)
             return torch.cat([self(to_device_of(self, batch)).cpu() for batch, _ in batches])
-
-
-def autocast(device: torch.device, precision: str) -> torch.autocast:
-    """The context in which a backbone runs at ``"32-true"``, ``"bf16-mixed"`` or ``"16-mixed"``."""
-    if precision not in _HALVES:
-        raise ValueError(f"Unknown precision {precision!r}: choose {' or '.join(_HALVES)}.")
-    return torch.autocast(device.type, _HALVES[precision], enabled=_HALVES[precision] is not None)

@@ -12,10 +12,11 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.models.fitting import show_progress
 from ssnet_torch.models.registry import create_model
-from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, autocast
+from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer
 from ssnet_torch.retrieval.metrics import retrieval_metrics
+from ssnet_torch.training.devices import autocast, default_device, usable_device
 from ssnet_torch.training.protocols import Result, settings_for_each
-from ssnet_torch.training.solving import default_device, fit_to_images, usable_device
+from ssnet_torch.training.solving import fit_to_images
 
 
 def evaluate_retrieval(

@@ -12,8 +12,8 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.models.fitting import show_progress
 from ssnet_torch.models.registry import create_model
 from ssnet_torch.nn.fittable import Fittable
+from ssnet_torch.training.devices import default_device
 from ssnet_torch.training.metrics import classification_metrics
-from ssnet_torch.training.protocols import default_device
 from ssnet_torch.training.solving import fit_to_images
 
 

@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
 from ssnet_torch.data.datasets import ImageSet
@@ -14,11 +13,17 @@ from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import k_folds, split_per_class
 from ssnet_torch.models.fitting import show_progress
 from ssnet_torch.models.registry import recipe_settings
+from ssnet_torch.training.devices import autocast, default_device, usable_device
 from ssnet_torch.training.metrics import classification_metrics
-from ssnet_torch.training.solving import default_device, outputs_for, solved_model, usable_device
+from ssnet_torch.training.solving import outputs_for, solved_model
 
-_HALVES = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
-_TITLES = {"accuracy": "Accuracy", "mean_class_accuracy": "Mean class accuracy", "map": "mAP"}
+_TITLES = {
+    "accuracy": "Accuracy",
+    "mean_class_accuracy": "Mean class accuracy",
+    "map": "mAP",
+    "precision_at_10": "Precision at 10",
+    "precision_at_20": "Precision at 20",
+}
 
 
 @dataclasses.dataclass
@@ -78,7 +83,7 @@ def evaluate(
     own = settings_for_each(recipes, settings or {})
     if repeats < 1:
         raise ValueError(f"repeats must be at least 1, got {repeats}.")
-    place, half = usable_device(device or default_device()), _HALVES[precision]
+    place = usable_device(device or default_device())
     opened = open_data(data, skip_unreadable=skip_unreadable)
     counts: dict[str, Any] = {"val_per_class": val_per_class, "test_per_class": test_per_class}
     runs = [
@@ -90,7 +95,7 @@ def evaluate(
     for result, run_seed, split in show_progress(work, "Evaluating", progress):
         start = time.perf_counter()
         building = {"pretrained": pretrained, "settings": own[result.recipe], "device": place, "seed": run_seed}
-        with torch.autocast(place.type, half, enabled=half is not None):
+        with autocast(place, precision):
             model = solved_model(result.recipe, backbone, split["train"], **building | options)
             logits = outputs_for(model, split["test"], **options)
         result.runs.append(classification_metrics(logits, split["test"].labels))  # type: ignore[arg-type]

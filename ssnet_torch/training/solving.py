@@ -13,6 +13,7 @@ from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.model import ImageModel
 from ssnet_torch.models.registry import create_model
 from ssnet_torch.models.svm import check_size
+from ssnet_torch.training.devices import default_device, usable_device
 
 # A stage's sample of rows is no better for coming from more images, and each stage costs a pass over them.
 STAGE_IMAGES = 1000
@@ -70,16 +71,3 @@ def outputs_for(
     with evaluating(model), cached_features(model, cache):
         batches = show_progress(image_loader(images, batch_size), "Testing", progress)
         return torch.cat([model(prepare(model, to_device_of(model, batch))).cpu() for batch, _ in batches])
-
-
-def default_device() -> str:
-    return "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def usable_device(name: str | torch.device) -> torch.device:
-    """The device of that name, once it is sure that it works."""
-    try:
-        return torch.empty(0, device=name).device
-    except (RuntimeError, AssertionError, ImportError) as error:
-        cause = str(error).partition("\n")[0][:100]
-        raise ValueError(f"Cannot use the device {name!r} ({cause}): give cpu, or a GPU such as cuda:0.") from error

@@ -86,6 +86,8 @@ def test_a_second_run_never_replaces_the_first(run, root, capsys):
 def test_configs_train_a_model_that_loads(name, root):
     size = {"finetune": ["--model.settings", json.dumps(SMALL)]}.get(name, [])
     options = ["--data.root", root, "--out", "run", "--trainer.max_epochs", 1, "--model.freeze_norm", "true"]
+    # The rates suit pretrained features. Random ones differ so little between images that a step would drown them.
+    options += ["--model.backbone_lr", 1e-7, "--data.augment", "false"]
     assert main(["fit", "--config", CONFIGS / f"{name}.yaml", *MODEL, *options, *size]) == 0
     assert json.loads(Path("run/metrics.json").read_text())["test_accuracy"] > 0.8
     assert load("run/best.ckpt").classes == CLASSES

@@ -358,8 +358,8 @@ LAYERS = POOLS | {
         call=over_scales,
     ),
     "ScalePyramids": Case(
-        lambda: ScalePyramids(C, 2, signed=True),
-        lambda pool, x: torch.cat([histograms(torch.cat([x, -x])[:, ::k, ::k]) for k in (1, 2)]) / 2,
+        lambda: ScalePyramids(C, 2),
+        lambda pool, x: torch.cat([histograms(x[:, ::k, ::k]) for k in (1, 2)]) / 2,
         call=over_scales,
     ),
     "MatrixLog": Case(

@@ -89,12 +89,11 @@ def dspmk(
     layers: Sequence[int] = (-1,),
     max_side: int = 640,
     levels: int = 3,
-    signed: bool = False,
     head: str = "svm",
 ) -> Method:
     """The deep spatial pyramid match kernel, on images at their own size; several ``scales`` average their kernels."""
     features = CNNFeatures(network, scales, layers, max_side=max_side)
-    pool = ScalePyramids(features.out_features, len(features.scales), levels, signed)
+    pool = ScalePyramids(features.out_features, len(features.scales), levels)
     make_head = partial(KernelHead, IntersectionKernel()) if head == "svm" else partial(LinearHead, solver=head)
     return Method({"features": features, "pool": pool}, make_head)
 
