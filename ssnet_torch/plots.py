@@ -16,8 +16,8 @@ from ssnet_torch.functional.images import own_size, resize
 from ssnet_torch.functional.regions import region_sizes
 from ssnet_torch.functional.saliency import saliency_terms, select_salient
 from ssnet_torch.models.evidence import region_evidence
-from ssnet_torch.models.fitting import evaluating, to_device_of
 from ssnet_torch.models.model import ImageModel
+from ssnet_torch.models.running import evaluating, to_device_of
 from ssnet_torch.nn import GestaltSaliency, GMPWeights, SalientFeatures, SecondOrder, Superpixels
 from ssnet_torch.training.metrics import probabilities
 

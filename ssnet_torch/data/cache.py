@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from ssnet_torch.models.atomic import atomic_path
-from ssnet_torch.models.fitting import evaluating
+from ssnet_torch.models.running import evaluating
 from ssnet_torch.nn.backbone import Backbone
 
 _SUFFIX = ".ssnet-maps"

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from ssnet_torch.functional.features import LocalFeatures
 from ssnet_torch.functional.regions import regions_at
-from ssnet_torch.models.fitting import evaluating, to_device_of
 from ssnet_torch.models.model import ImageModel
+from ssnet_torch.models.running import evaluating, to_device_of
 from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
 
 

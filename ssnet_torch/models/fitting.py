@@ -4,32 +4,22 @@ import contextlib
 import functools
 import itertools
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
-from tqdm.auto import tqdm
 
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.models.heads import Head, KernelHead, solve_head
-from ssnet_torch.models.model import ImageModel
+from ssnet_torch.models.interception import run_until_stopped, split_batch, stopping_at
 from ssnet_torch.models.ranks import gather_steps, on_every_rank, on_first_rank, rank_and_size
+from ssnet_torch.models.running import evaluating, show_progress, to_device_of
 from ssnet_torch.models.sampling import RowSample
-from ssnet_torch.nn.backbone import Backbone
-from ssnet_torch.nn.dense_sift import DenseSIFT
 from ssnet_torch.nn.fittable import Fittable
 
 M = TypeVar("M", bound=nn.Module)
-
-
-class _Reached(Exception):
-    """Ends a forward pass at the module whose input is wanted."""
-
-    def __init__(self, module: nn.Module, *inputs: Any) -> None:
-        self.module, self.inputs = module, inputs
 
 
 def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False, progress: bool = True) -> M:
@@ -75,7 +65,7 @@ def fit_stages(module: nn.Module, batches: Iterable[Any], *, seed: int, refit: b
         while pending and (first := _first_reached(module, batches, pending)) is not None:
             stage = pending.pop(first)
             sample = RowSample(stage.max_samples, seed)
-            with _stopping_at([stage]):
+            with stopping_at([stage]):
                 shown = show_progress(batches, f"Fitting {type(stage).__name__}", progress)
                 on_every_rank(functools.partial(_offer_rows, module, shown, sample))
             rows = sample.rows().to(stage.fitted.device)
@@ -88,7 +78,7 @@ def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tu
         head = _find_head(module, batches)
         if head is None:
             return None
-        with _stopping_at([head]), tempfile.TemporaryFile() as file:
+        with stopping_at([head]), tempfile.TemporaryFile() as file:
             own = (_head_input(module, batch) for batch in show_progress(batches, "Describing images", progress))
             labels = []
             for step in gather_steps(own):
@@ -107,72 +97,9 @@ def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tu
             return _solve_once(head, solve)
 
 
-@contextlib.contextmanager
-def evaluating(module: nn.Module) -> Iterator[None]:
-    """Eval mode and no gradients, after which every submodule is back in the mode that it had."""
-    modes = {part: part.training for part in module.modules()}
-    module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for part, training in modes.items():
-            part.training = training
-
-
-def show_progress(items: Iterable[Any], title: str, wanted: bool) -> Iterable[Any]:
-    """A progress bar on the first rank, which appears only if the work takes a while."""
-    return tqdm(items, title, leave=False, delay=0.5, mininterval=0.5, disable=not wanted or rank_and_size()[0] > 0)
-
-
-def to_device_of(module: nn.Module, inputs: Any) -> Any:
-    """Move a tensor, or a list or dataclass of them, to the module's device."""
-    device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
-    # Only CUDA keeps the source alive until an unfinished copy is done.
-    to_cuda = device is not None and device.type == "cuda"
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=to_cuda), inputs)
-
-
-def _split(module: nn.Module, batch: Any) -> tuple[Any, Tensor | None]:
-    """Tell ``(inputs, labels)`` from inputs alone, which may be a list of images."""
-    if isinstance(batch, list | tuple):
-        if len(batch) == 2 and (not isinstance(batch[1], Tensor) or batch[1].ndim <= 2):
-            if any(isinstance(label, str) for label in batch[1]):
-                raise ValueError("Labels must be class indices, not names.")
-            return batch[0], torch.as_tensor(batch[1])
-        # A DataLoader wraps each batch of a TensorDataset in a list, which looks like a list of one image.
-        takes_images = any(isinstance(part, ImageModel | Backbone | DenseSIFT) for part in module.modules())
-        if len(batch) == 1 and isinstance(batch[0], Tensor) and not (takes_images and batch[0].ndim == 3):
-            return batch[0], None
-    return batch, None
-
-
-@contextlib.contextmanager
-def _stopping_at(modules: Sequence[nn.Module]) -> Iterator[None]:
-    def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        raise _Reached(module, *inputs)
-
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            if isinstance(module, Fittable):
-                module.collector = lambda *inputs, stage=module: stop(stage, inputs)  # type: ignore[misc]
-                stack.callback(setattr, module, "collector", None)
-            else:
-                stack.enter_context(module.register_forward_pre_hook(stop))
-        yield
-
-
-def _run_until_stopped(module: nn.Module, batch: Any) -> _Reached | None:
-    try:
-        module(to_device_of(module, _split(module, batch)[0]))
-    except _Reached as reached:
-        return reached.with_traceback(None)
-    return None
-
-
 def _offer_rows(module: nn.Module, batches: Iterable[Any], sample: RowSample) -> None:
     for batch in batches:
-        if reached := _run_until_stopped(module, batch):
+        if reached := run_until_stopped(module, batch):
             sample.add(*reached.inputs)
 
 
@@ -186,10 +113,10 @@ def _from_first_batch(batches: Iterable[Any], find: Callable[[Any], int | None])
 
 def _first_reached(module: nn.Module, batches: Iterable[Any], stages: list[Fittable]) -> int | None:
     def find(batch: Any) -> int | None:
-        reached = _run_until_stopped(module, batch)
+        reached = run_until_stopped(module, batch)
         return None if reached is None else stages.index(reached.module)  # type: ignore[arg-type]
 
-    with _stopping_at(stages):
+    with stopping_at(stages):
         return _from_first_batch(batches, find)
 
 
@@ -198,7 +125,7 @@ def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
     heads = [part for part in module.modules() if isinstance(part, nn.Linear | KernelHead)]
 
     def find(batch: Any) -> int | None:
-        inputs, labels = _split(module, batch)
+        inputs, labels = split_batch(module, batch)
         if labels is None:
             return None
         if isinstance(heads[-1], KernelHead):
@@ -217,7 +144,7 @@ def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
 
 
 def _head_input(module: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    reached, labels = _run_until_stopped(module, batch), _split(module, batch)[1]
+    reached, labels = run_until_stopped(module, batch), split_batch(module, batch)[1]
     if reached is None or labels is None or len(labels) != len(reached.inputs[0]):
         raise ValueError("Every batch must be (inputs, labels), with one label for each input.")
     return widen(reached.inputs[0]).cpu(), labels.cpu()

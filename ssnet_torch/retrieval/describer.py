@@ -7,8 +7,8 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.loading import image_loader
 from ssnet_torch.functional.images import Images
 from ssnet_torch.models.checkpoints import Model
-from ssnet_torch.models.fitting import evaluating, show_progress, to_device_of
 from ssnet_torch.models.inputs import prepare
+from ssnet_torch.models.running import evaluating, show_progress, to_device_of
 from ssnet_torch.nn.sketch import Sketch
 from ssnet_torch.retrieval.compact import Compact
 

@@ -10,8 +10,8 @@ from torch import nn
 from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
-from ssnet_torch.models.fitting import show_progress
 from ssnet_torch.models.registry import create_model
+from ssnet_torch.models.running import show_progress
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer
 from ssnet_torch.retrieval.metrics import retrieval_metrics
 from ssnet_torch.training.devices import autocast, default_device, usable_device

@@ -9,8 +9,8 @@ import torch
 from torch import nn
 
 from ssnet_torch.data.datasets import ImageSet
-from ssnet_torch.models.fitting import show_progress
 from ssnet_torch.models.registry import create_model
+from ssnet_torch.models.running import show_progress
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.training.devices import default_device
 from ssnet_torch.training.metrics import classification_metrics

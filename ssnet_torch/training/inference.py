@@ -11,9 +11,9 @@ from torch.utils.data import Dataset
 
 from ssnet_torch.data.images import UnreadableImage, read_image
 from ssnet_torch.data.loading import image_loader
-from ssnet_torch.models.fitting import evaluating, show_progress, to_device_of
 from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.ranks import gather_steps, rank_and_size
+from ssnet_torch.models.running import evaluating, show_progress, to_device_of
 
 
 @dataclasses.dataclass

@@ -11,8 +11,8 @@ from torch import nn
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import k_folds, split_per_class
-from ssnet_torch.models.fitting import show_progress
 from ssnet_torch.models.registry import recipe_settings
+from ssnet_torch.models.running import show_progress
 from ssnet_torch.training.devices import autocast, default_device, usable_device
 from ssnet_torch.training.metrics import classification_metrics
 from ssnet_torch.training.solving import outputs_for, solved_model

@@ -8,10 +8,11 @@ from torch import Tensor, nn
 from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.loading import at_most, image_loader, own_share
-from ssnet_torch.models.fitting import evaluating, fit_head, fit_stages, show_progress, to_device_of
+from ssnet_torch.models.fitting import fit_head, fit_stages
 from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.model import ImageModel
 from ssnet_torch.models.registry import create_model
+from ssnet_torch.models.running import evaluating, show_progress, to_device_of
 from ssnet_torch.models.svm import check_size
 from ssnet_torch.training.devices import default_device, usable_device
 

@@ -1,0 +1,38 @@
+"""Run a module over batches without training it."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+from tqdm.auto import tqdm
+
+from ssnet_torch.models.ranks import rank_and_size
+
+
+@contextlib.contextmanager
+def evaluating(module: nn.Module) -> Iterator[None]:
+    """Eval mode and no gradients, after which every submodule is back in the mode that it had."""
+    modes = {part: part.training for part in module.modules()}
+    module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, training in modes.items():
+            part.training = training
+
+
+def show_progress(items: Iterable[Any], title: str, wanted: bool) -> Iterable[Any]:
+    """A progress bar on the first rank, which appears only if the work takes a while."""
+    return tqdm(items, title, leave=False, delay=0.5, mininterval=0.5, disable=not wanted or rank_and_size()[0] > 0)
+
+
+def to_device_of(module: nn.Module, inputs: Any) -> Any:
+    """Move a tensor, or a list or dataclass of them, to the module's device."""
+    device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
+    # Only CUDA keeps the source alive until an unfinished copy is done.
+    to_cuda = device is not None and device.type == "cuda"
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=to_cuda), inputs)
