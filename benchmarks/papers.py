@@ -65,7 +65,7 @@ def encoders(data: Path) -> None:
 
 def cnn(data: Path) -> None:
     """SSNet's Table 3 on a small subset, with VGG-16 in bfloat16."""
-    protocol = {"train_per_class": 15, "test_per_class": 15, "precision": "bf16-mixed"}
+    protocol = {"train_per_class": 5, "test_per_class": 7, "precision": "bf16-mixed"}
     report(data, protocol, "ssnet_paper", saliency_ratio=SALIENCY_RATIOS[data.name])
     report(data, protocol, "ssnet", "vgg16.tv_in1k")
     report(data, protocol, "ssnet_paper", pooling="plain")
