@@ -8,9 +8,10 @@ from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import split_per_class
 from ssnet_torch.models.registry import create_model
 from ssnet_torch.nn.fittable import Fittable
+from ssnet_torch.training.devices import default_device
 from ssnet_torch.training.metrics import classification_metrics
-from ssnet_torch.training.protocols import default_device, evaluate, outputs_for
-from ssnet_torch.training.solving import fit_to_images
+from ssnet_torch.training.protocols import evaluate
+from ssnet_torch.training.solving import fit_to_images, outputs_for
 
 PROTOCOLS: dict[str, dict[str, Any]] = {
     "scene15": {"train_per_class": 100, "repeats": 5},
@@ -65,7 +66,7 @@ def encoders(data: Path) -> None:
 
 def cnn(data: Path) -> None:
     """SSNet's Table 3 on a small subset, with VGG-16 in bfloat16."""
-    protocol = {"train_per_class": 5, "test_per_class": 7, "precision": "bf16-mixed"}
+    protocol = {"train_per_class": 20, "test_per_class": 20, "precision": "bf16-mixed"}
     report(data, protocol, "ssnet_paper", saliency_ratio=SALIENCY_RATIOS[data.name])
     report(data, protocol, "ssnet", "vgg16.tv_in1k")
     report(data, protocol, "ssnet_paper", pooling="plain")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ssnet_torch.cli.options import _setting, _Update, add_model_options, command_parser, positive
+from ssnet_torch.cli.options import MergeSettings, add_model_options, command_parser, positive, setting
 
 
 def main(argv: Sequence[str]) -> None:
@@ -12,8 +12,8 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--try",
         dest="candidates",
-        type=_setting,
-        action=_Update,
+        type=setting,
+        action=MergeSettings,
         default={},
         required=True,
         metavar="NAME=[VALUES]",

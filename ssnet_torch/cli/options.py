@@ -28,8 +28,8 @@ def add_model_options(parser: argparse.ArgumentParser, backbone: str | None = No
     parser.add_argument(
         "--set",
         dest="settings",
-        type=_setting,
-        action=_Update,
+        type=setting,
+        action=MergeSettings,
         default={},
         metavar="NAME=VALUE",
         help="a recipe's setting, such as scales=[224,448]; may be repeated",
@@ -51,7 +51,7 @@ def add_batch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=positive, default=16)
 
 
-def _setting(text: str) -> dict[str, Any]:
+def setting(text: str) -> dict[str, Any]:
     name, equals, value = text.partition("=")
     try:
         parsed = yaml.safe_load(value)
@@ -62,6 +62,6 @@ def _setting(text: str) -> dict[str, Any]:
     return {name.replace("-", "_"): parsed}
 
 
-class _Update(argparse.Action):
+class MergeSettings(argparse.Action):
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
         setattr(namespace, self.dest, getattr(namespace, self.dest) | values)
