@@ -3,8 +3,8 @@
 model:
   recipe: ssnet
   finetune: true
-  lr: 1.0e-4
-  backbone_lr: 3.0e-5
+  lr: 3.0e-4
+  backbone_lr: 1.0e-4
 data:
   val_fraction: 0.1
 trainer:
