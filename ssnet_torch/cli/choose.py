@@ -2,7 +2,14 @@
 
 from collections.abc import Sequence
 
-from ssnet_torch.cli.options import MergeSettings, add_model_options, command_parser, positive, setting
+from ssnet_torch.cli.options import (
+    MergeSettings,
+    add_model_options,
+    add_single_device_option,
+    command_parser,
+    positive,
+    setting,
+)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -27,7 +34,7 @@ def main(argv: Sequence[str]) -> None:
         "--train-per-class", type=positive, metavar="N", help="use the N a class that evaluate's first run trains on"
     )
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add_single_device_option(parser)
     parser.add_argument("--batch-size", type=positive, default=16)
     options = vars(parser.parse_args(argv))
 

@@ -4,7 +4,14 @@ import dataclasses
 from collections.abc import Sequence
 
 from ssnet_torch.cli.index import add_descriptor_options
-from ssnet_torch.cli.options import add_batch_options, add_model_options, command_parser, positive
+from ssnet_torch.cli.options import (
+    add_batch_options,
+    add_cache_options,
+    add_model_options,
+    add_single_device_option,
+    command_parser,
+    positive,
+)
 
 _OWN_OPTIONS = {
     "classification": ("train_per_class", "val_per_class", "test_per_class", "folds"),
@@ -36,10 +43,9 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument(
         "--skip-unreadable", action="store_true", help="leave out unreadable images instead of stopping"
     )
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add_single_device_option(parser)
     add_batch_options(parser)
-    parser.add_argument("--cache", default=True, metavar="DIR", help="where to keep the backbone's maps")
-    parser.add_argument("--no-cache", dest="cache", action="store_false")
+    add_cache_options(parser)
     options = vars(parser.parse_args(argv))
     task = options.pop("task")
     for other in _OWN_OPTIONS.keys() - {task}:

@@ -4,7 +4,13 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from ssnet_torch.cli.options import add_batch_options, add_model_options, command_parser
+from ssnet_torch.cli.options import (
+    add_batch_options,
+    add_cache_options,
+    add_model_options,
+    add_single_device_option,
+    command_parser,
+)
 
 
 def add_descriptor_options(parser: argparse.ArgumentParser) -> None:
@@ -25,10 +31,9 @@ def main(argv: Sequence[str]) -> int:
     add_descriptor_options(parser)
     parser.add_argument("--prune", action="store_true", help="also drop the indexed images whose files are gone")
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add_single_device_option(parser)
     add_batch_options(parser)
-    parser.add_argument("--cache", default=True, metavar="DIR", help="where to keep the backbone's maps while fitting")
-    parser.add_argument("--no-cache", dest="cache", action="store_false")
+    add_cache_options(parser)
     options = vars(parser.parse_args(argv))
 
     from ssnet_torch.models.checkpoints import load

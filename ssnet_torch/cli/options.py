@@ -45,6 +45,17 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     add_batch_options(parser)
 
 
+def add_single_device_option(parser: argparse.ArgumentParser) -> None:
+    """``device``."""
+    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+
+
+def add_cache_options(parser: argparse.ArgumentParser) -> None:
+    """``cache``."""
+    parser.add_argument("--cache", default=True, metavar="DIR", help="where to keep the backbone's maps")
+    parser.add_argument("--no-cache", dest="cache", action="store_false")
+
+
 def add_batch_options(parser: argparse.ArgumentParser) -> None:
     """``precision`` and ``batch_size``."""
     parser.add_argument("--precision", default="32-true", choices=["32-true", "bf16-mixed", "16-mixed"])

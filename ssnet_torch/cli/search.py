@@ -4,7 +4,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from ssnet_torch.cli.options import add_batch_options, command_parser, positive
+from ssnet_torch.cli.options import add_batch_options, add_single_device_option, command_parser, positive
 
 
 def main(argv: Sequence[str]) -> int:
@@ -14,7 +14,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--top", type=positive, default=10, metavar="K", help="matches for each (default: %(default)s)")
     parser.add_argument("--out", metavar="CSV", help="gets the columns query, rank, path and distance (default: print)")
     parser.add_argument("--sheet", metavar="PNG", help="also draw each query beside its matches")
-    parser.add_argument("--device", help="such as cpu or cuda:1 (default: a GPU if there is one)")
+    add_single_device_option(parser)
     add_batch_options(parser)
     args = parser.parse_args(argv)
 

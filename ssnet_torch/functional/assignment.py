@@ -9,6 +9,12 @@ from ssnet_torch.functional.precision import full_precision, matmul
 from ssnet_torch.kernels.nearest import nearest
 
 
+def check_neighbors(neighbors: int, num_codewords: int) -> None:
+    """Raise unless a codebook has that many codewords to give."""
+    if not 0 < neighbors <= num_codewords:
+        raise ValueError(f"Cannot take {neighbors} neighbours among {num_codewords} codewords.")
+
+
 @full_precision
 def nearest_codewords(x: Tensor, codebook: Tensor, count: int = 1) -> Tensor:
     """``(..., count)`` int64: each row's nearest codewords in a ``(K, C)`` codebook, nearest first.
@@ -20,8 +26,7 @@ def nearest_codewords(x: Tensor, codebook: Tensor, count: int = 1) -> Tensor:
     """
     if codebook.ndim != 2 or x.shape[-1] != codebook.shape[1]:
         raise ValueError(f"Expected a codebook of shape (K, {x.shape[-1]}), got {tuple(codebook.shape)}.")
-    if not 0 < count <= len(codebook):
-        raise ValueError(f"Cannot take {count} neighbours among {len(codebook)} codewords.")
+    check_neighbors(count, len(codebook))
     index = nearest(x.detach().flatten(0, -2), codebook.detach().to(x.dtype), count)
     return index.view(*x.shape[:-1], count)
 

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.features import LocalFeatures
-from ssnet_torch.functional.normalize import power_normalize, safe_rsqrt
+from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt
 from ssnet_torch.functional.precision import full_precision, matmul
 from ssnet_torch.kernels.dense_sift import grid_length, upright_sift
 
@@ -184,10 +184,10 @@ def _dominant_angle(histograms: Tensor) -> Tensor:
 
 
 def _normalize(x: Tensor, root: bool) -> Tensor:
-    x = (x * safe_rsqrt(x.square().sum(-1, keepdim=True))).clamp(max=0.2)
+    x = l2_normalize(x).clamp(max=0.2)
     if root:
         return power_normalize(x) * safe_rsqrt(x.sum(-1, keepdim=True))
-    return x * safe_rsqrt(x.square().sum(-1, keepdim=True))
+    return l2_normalize(x)
 
 
 def _mean_colors(images: Tensor, xs: Tensor, ys: Tensor, bin_size: int) -> Tensor:

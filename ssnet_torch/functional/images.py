@@ -17,7 +17,7 @@ def resize(images: Images, size: tuple[int, int]) -> Tensor:
     """Stretch images to one ``(height, width)``, giving ``(B, 3, height, width)`` floats in [0, 1]."""
     if not isinstance(images, Tensor):
         return torch.cat([resize(image[None], size) for image in images])
-    images = images.contiguous()  # Files are read with channels last, which resizes at half the speed.
+    images = images.contiguous()  # Images with channels last resize at half the speed.
     images = images / 255 if images.dtype == torch.uint8 else widen(images)
     if tuple(images.shape[-2:]) == size:
         return images

@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.assignment import hard_pairs, soft_assign, soft_pairs
+from ssnet_torch.functional.assignment import check_neighbors, hard_pairs, soft_assign, soft_pairs
 from ssnet_torch.functional.codes import Partitions, covered, joined_sizes, masked, nan_unless_finite
 from ssnet_torch.functional.regions import pool_regions
-from ssnet_torch.nn.encoder import Reduce, SparseEncoder, check_neighbors
+from ssnet_torch.nn.encoder import Reduce, SparseEncoder
 from ssnet_torch.nn.kmeans import KMeans
 
 

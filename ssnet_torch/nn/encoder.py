@@ -62,9 +62,3 @@ class SparseEncoder(Encoder):
 
     def _pool(self, x: Tensor, partitions: Partitions, reduce: Reduce) -> Tensor:
         return pool_codes(*self._pairs(masked(x, covered(partitions))), self.out_features, partitions, reduce)
-
-
-def check_neighbors(neighbors: int, num_codewords: int) -> None:
-    """Raise unless a codebook has that many codewords to give."""
-    if not 0 < neighbors <= num_codewords:
-        raise ValueError(f"Cannot take {neighbors} neighbours among {num_codewords} codewords.")

@@ -4,8 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ssnet_torch.functional.assignment import check_neighbors
 from ssnet_torch.functional.llc import llc_pairs
-from ssnet_torch.nn.encoder import SparseEncoder, check_neighbors
+from ssnet_torch.nn.encoder import SparseEncoder
 from ssnet_torch.nn.kmeans import KMeans
 
 

@@ -70,23 +70,25 @@ class WeightedSecondOrder(nn.Module):
         codes, count = self._codes(features), num_regions or self.num_regions
         region = torch.where(features.mask, features.region, -1)
         vectors = self.region_pool(codes, features.xy, region, count)
-        means = pool_regions(self._traits(features), region, count, reduce="mean")
-        return self._pool(features, codes, vectors, means, region_sizes(region, count) > 0)
+        traits = self._traits(features)
+        means = pool_regions(traits, region, count, reduce="mean")
+        return self._pool(features, codes, traits, vectors, means, region_sizes(region, count) > 0)
 
     def over_blocks(self, features: LocalFeatures, blocks: Tensor) -> Tensor:
         """The same for regions of one size, given as ``(B, R, n)`` rows with -1 for none. It never synchronises."""
         codes, rows = self._codes(features), blocks.clamp(min=0).flatten(1)
         inside = (blocks >= 0) & features.mask.gather(1, rows).view_as(blocks)
-        members, traits = (
+        traits = self._traits(features)
+        members, member_traits = (
             x.gather(1, rows[..., None].expand(-1, -1, x.shape[2])).unflatten(1, blocks.shape[1:])
-            for x in (codes, self._traits(features))
+            for x in (codes, traits)
         )
         even = weights = inside.to(codes.dtype) / inside.sum(2, keepdim=True).clamp(min=1)
         if (gmp := self.region_pool.weights) is not None:
             settings = {"lambda1": gmp.lambda1, "lambda2": gmp.lambda2, "sigma": gmp.sigma}
-            weights = gmp_block_weights(members, traits[..., :2], inside, **settings)
-        vectors, means = (weights[..., None] * members).sum(2), (even[..., None] * traits).sum(2)
-        return self._pool(features, codes, vectors, means, inside.any(2))
+            weights = gmp_block_weights(members, member_traits[..., :2], inside, **settings)
+        vectors, means = (weights[..., None] * members).sum(2), (even[..., None] * member_traits).sum(2)
+        return self._pool(features, codes, traits, vectors, means, inside.any(2))
 
     def _codes(self, features: LocalFeatures) -> Tensor:
         if (shape := features.values.shape)[-1] != self.in_features:
@@ -100,7 +102,9 @@ class WeightedSecondOrder(nn.Module):
         weight = self.saliency_floor + (1 - self.saliency_floor) * saliency
         return torch.where(features.mask[..., None], torch.cat([features.xy, weight[..., None]], dim=2), 0)
 
-    def _pool(self, features: LocalFeatures, codes: Tensor, vectors: Tensor, means: Tensor, used: Tensor) -> Tensor:
+    def _pool(
+        self, features: LocalFeatures, codes: Tensor, traits: Tensor, vectors: Tensor, means: Tensor, used: Tensor
+    ) -> Tensor:
         parts = [
             (
                 l2_normalize(vectors) if self.unit else vectors,
@@ -110,7 +114,6 @@ class WeightedSecondOrder(nn.Module):
             )
         ]
         if self.singles:
-            traits = self._traits(features)
             parts.append(
                 (codes, traits[..., :2], self.singles * _shares(traits[..., 2] * _areas(features)), features.mask)
             )

@@ -117,12 +117,17 @@ def compact(width: int, out_features: int | None) -> dict[str, nn.Module]:
     return {} if out_features is None or out_features >= width else {"sketch": Sketch(width, out_features)}
 
 
+def backbone_at(network: nn.Module, layers: Sequence[int] | None, preferred: Sequence[int]) -> Backbone:
+    """The network at ``layers``; by default at the preferred ones, or at its last if it has too few."""
+    try:
+        return Backbone(network, layers or preferred)
+    except TooFewLayers:
+        return Backbone(network, layers or (-1,))
+
+
 def _ssnet_maps(network: nn.Module, scales: Sequence[int] | None, layers: Sequence[int] | None) -> LayerFeatures:
     """By default the last two stages at 224 and 448 pixels, or as much of that as the backbone offers."""
-    try:
-        backbone = Backbone(network, layers or (-2, -1))
-    except TooFewLayers:
-        backbone = Backbone(network, layers or (-1,))
+    backbone = backbone_at(network, layers, preferred=(-2, -1))
     return LayerFeatures(backbone, scales or (None if backbone.fixed_size else (224, 448)))
 
 

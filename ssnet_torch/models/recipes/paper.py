@@ -7,14 +7,13 @@ from torch import nn
 
 from ssnet_torch.models.heads import LinearHead
 from ssnet_torch.models.model import Method
+from ssnet_torch.models.recipes.cnn import backbone_at
 from ssnet_torch.models.recipes.encoders import create_encoder
-from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.nn.cnn_features import CNNFeatures
 from ssnet_torch.nn.dense_sift import DenseSIFT
 from ssnet_torch.nn.encoder import Encoder
 from ssnet_torch.nn.pca import PCA
 from ssnet_torch.nn.pooled_codes import PooledCodes
-from ssnet_torch.nn.readers import TooFewLayers
 from ssnet_torch.nn.reduced_codes import ReducedCodes
 from ssnet_torch.nn.residual import ResidualEncoder
 from ssnet_torch.nn.ssnet import WeightedSecondOrder
@@ -74,7 +73,8 @@ def ssnet_paper(
     head: str = "svm",
 ) -> Method:
     """Algorithm 1 on 3 x 3 blocks of CNN cells, from a crop of each superpixel. ``pooling="plain"`` is CL-FV."""
-    backbone, plain = _last_convolution(network, layers), _mode(pooling) is None
+    # In VGG, the stage before the last ends at the last convolution.
+    backbone, plain = backbone_at(network, layers, preferred=(-2,)), _mode(pooling) is None
     side = backbone.usual_size if plain or backbone.fixed_size else crop_size
     cells = CNNFeatures(backbone, [side], reduce_to=reduce_to, window=3)
     coder = create_encoder(encoder, cells.out_features, num_codewords)
@@ -93,14 +93,6 @@ def _mode(pooling: str) -> str | None:
     if pooling not in _MODES:
         raise ValueError(f"Unknown pooling {pooling!r}: choose one of {', '.join(_MODES)}.")
     return _MODES[pooling]
-
-
-def _last_convolution(network: nn.Module, layers: Sequence[int] | None) -> Backbone:
-    """By default the stage before the last, which in VGG ends at the last convolution; or else the only one."""
-    try:
-        return Backbone(network, layers or (-2,))
-    except TooFewLayers:
-        return Backbone(network, layers or (-1,))
 
 
 def _plain(coder: Encoder) -> PooledCodes:
