@@ -20,6 +20,7 @@ from ssnet_torch.models.sampling import RowSample
 from ssnet_torch.nn.fittable import Fittable
 
 M = TypeVar("M", bound=nn.Module)
+T = TypeVar("T")
 
 
 def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False, progress: bool = True) -> M:
@@ -31,7 +32,7 @@ def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False
 
     Args:
         module: A model from ``create_model`` or ``replace_head``, a pool, or any module that holds our stages.
-        batches: Inputs or ``(inputs, labels)``, read once for each stage. Labels are ``(B,)`` class indices, or
+        batches: Inputs or ``(inputs, labels)``, read several times. Labels are ``(B,)`` class indices, or
             ``(B, K)`` zeros and ones for multi-label data.
         seed: Decides which rows are sampled and where the codebooks start.
         refit: Whether to fit again the stages that are already fitted.
@@ -57,19 +58,21 @@ def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False
 
 
 def fit_stages(module: nn.Module, batches: Iterable[Any], *, seed: int, refit: bool = False, progress: bool) -> None:
-    """Fit each ``Fittable`` in the order that the forward pass reaches them, with one pass over the batches each."""
+    """Fit each ``Fittable`` in the order that the forward pass reaches them. Parallel branches share their passes."""
     if any(parameter.is_mps for parameter in module.parameters()):
         raise ValueError("Fitting needs float64, which MPS lacks: fit on the CPU, in Lightning with accelerator='cpu'.")
     pending = [stage for stage in module.modules() if isinstance(stage, Fittable) and (refit or not stage.is_fitted)]
     with evaluating(module):
-        while pending and (first := _first_reached(module, batches, pending)) is not None:
-            stage = pending.pop(first)
-            sample = RowSample(stage.max_samples, seed)
-            with stopping_at([stage]):
-                shown = show_progress(batches, f"Fitting {type(stage).__name__}", progress)
-                on_every_rank(functools.partial(_offer_rows, module, shown, sample))
-            rows = sample.rows().to(stage.fitted.device)
-            _solve_once(stage, lambda stage=stage, rows=rows: stage.fit(rows, seed) and None)
+        while pending and (stages := _first_reached(module, batches, pending)):
+            samples = {stage: RowSample(stage.max_samples, seed) for stage in stages}
+            with stopping_at(module, stages):
+                names = " and ".join(dict.fromkeys(type(stage).__name__ for stage in stages))
+                shown = show_progress(batches, f"Fitting {names}", progress)
+                on_every_rank(functools.partial(_offer_rows, module, shown, samples))
+            for stage in stages:
+                rows = samples.pop(stage).rows().to(stage.fitted.device)
+                _solve_once(stage, lambda stage=stage, rows=rows: stage.fit(rows, seed) and None)
+                pending.remove(stage)
 
 
 def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tuple[Tensor, Tensor] | None:
@@ -78,8 +81,9 @@ def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tu
         head = _find_head(module, batches)
         if head is None:
             return None
-        with stopping_at([head]), tempfile.TemporaryFile() as file:
-            own = (_head_input(module, batch) for batch in show_progress(batches, "Describing images", progress))
+        with stopping_at(module, [head]), tempfile.TemporaryFile() as file:
+            shown = show_progress(batches, "Describing images", progress)
+            own = (_head_input(module, head, batch) for batch in shown)
             labels = []
             for step in gather_steps(own):
                 # Ranks take the images in turn, so interleaving their rows restores a single process's order.
@@ -97,13 +101,13 @@ def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tu
             return _solve_once(head, solve)
 
 
-def _offer_rows(module: nn.Module, batches: Iterable[Any], sample: RowSample) -> None:
+def _offer_rows(module: nn.Module, batches: Iterable[Any], samples: dict[Any, RowSample]) -> None:
     for batch in batches:
-        if reached := run_until_stopped(module, batch):
-            sample.add(*reached.inputs)
+        for stage, inputs in run_until_stopped(module, batch).items():
+            samples[stage].add(*inputs)
 
 
-def _from_first_batch(batches: Iterable[Any], find: Callable[[Any], int | None]) -> int | None:
+def _from_first_batch(batches: Iterable[Any], find: Callable[[Any], T]) -> T:
     """What the ranks that have data find in their first batch."""
     found = [*itertools.chain(*on_every_rank(lambda: [find(batch) for batch in itertools.islice(batches, 1)]))]
     if not found:
@@ -111,13 +115,15 @@ def _from_first_batch(batches: Iterable[Any], find: Callable[[Any], int | None])
     return found[0]
 
 
-def _first_reached(module: nn.Module, batches: Iterable[Any], stages: list[Fittable]) -> int | None:
-    def find(batch: Any) -> int | None:
-        reached = run_until_stopped(module, batch)
-        return None if reached is None else stages.index(reached.module)  # type: ignore[arg-type]
+def _first_reached(module: nn.Module, batches: Iterable[Any], stages: list[Fittable]) -> list[Fittable]:
+    """The stages whose input depends on none of the others."""
 
-    with stopping_at(stages):
-        return _from_first_batch(batches, find)
+    def find(batch: Any) -> list[int]:
+        reached = run_until_stopped(module, batch)
+        return [index for index, stage in enumerate(stages) if stage in reached]
+
+    with stopping_at(module, stages):
+        return [stages[index] for index in _from_first_batch(batches, find)]
 
 
 def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
@@ -143,11 +149,11 @@ def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
     return None if found is None else heads[found]
 
 
-def _head_input(module: nn.Module, batch: Any) -> tuple[Tensor, Tensor]:
-    reached, labels = run_until_stopped(module, batch), split_batch(module, batch)[1]
-    if reached is None or labels is None or len(labels) != len(reached.inputs[0]):
+def _head_input(module: nn.Module, head: Head, batch: Any) -> tuple[Tensor, Tensor]:
+    reached, labels = run_until_stopped(module, batch).get(head), split_batch(module, batch)[1]
+    if reached is None or labels is None or len(labels) != len(reached[0]):
         raise ValueError("Every batch must be (inputs, labels), with one label for each input.")
-    return widen(reached.inputs[0]).cpu(), labels.cpu()
+    return widen(reached[0]).cpu(), labels.cpu()
 
 
 def _solve_once(part: nn.Module, solve: Any) -> Any:

@@ -12,13 +12,14 @@ from ssnet_torch.models.running import to_device_of
 from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.nn.dense_sift import DenseSIFT
 from ssnet_torch.nn.fittable import Fittable
+from ssnet_torch.nn.wiring import Branches
 
 
 class Reached(Exception):
-    """Ends a forward pass at the module whose input is wanted."""
+    """Ends a forward pass, and holds the input of each module at which it was stopped."""
 
-    def __init__(self, module: nn.Module, *inputs: Any) -> None:
-        self.module, self.inputs = module, inputs
+    def __init__(self, inputs: dict[nn.Module, tuple[Any, ...]]) -> None:
+        self.inputs = inputs
 
 
 def split_batch(module: nn.Module, batch: Any) -> tuple[Any, Tensor | None]:
@@ -36,11 +37,23 @@ def split_batch(module: nn.Module, batch: Any) -> tuple[Any, Tensor | None]:
 
 
 @contextlib.contextmanager
-def stopping_at(modules: Sequence[nn.Module]) -> Iterator[None]:
-    """Within this block, a forward pass raises ``Reached`` at the first of the modules that it meets."""
+def stopping_at(root: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]:
+    """Within this block, a forward pass of ``root`` stops at the first of the modules that it meets.
+
+    No branch of a ``Branches`` depends on another, so each of them goes on to a first module of its own.
+    """
 
     def stop(module: nn.Module, inputs: tuple[Any, ...]) -> None:
-        raise Reached(module, *inputs)
+        raise Reached({module: inputs})
+
+    def stop_in_each(branches: Any, arguments: tuple[Any, ...]) -> None:
+        items = arguments[0] if isinstance(arguments[0], list) else arguments[:1] * len(branches)
+        found: dict[nn.Module, tuple[Any, ...]] = {}
+        for branch, item in zip(branches, items, strict=True):
+            if not set(modules).isdisjoint(branch.modules()):
+                found = _inputs_reached(branch, item) | found
+        if found:
+            raise Reached(found)
 
     with contextlib.ExitStack() as stack:
         for module in modules:
@@ -49,13 +62,20 @@ def stopping_at(modules: Sequence[nn.Module]) -> Iterator[None]:
                 stack.callback(setattr, module, "collector", None)
             else:
                 stack.enter_context(module.register_forward_pre_hook(stop))
+        for part in root.modules():
+            if isinstance(part, Branches):
+                stack.enter_context(part.register_forward_pre_hook(stop_in_each))
         yield
 
 
-def run_until_stopped(module: nn.Module, batch: Any) -> Reached | None:
-    """Where a batch's forward pass was stopped, if it was."""
+def run_until_stopped(module: nn.Module, batch: Any) -> dict[nn.Module, tuple[Any, ...]]:
+    """The input of each module at which a batch's forward pass was stopped."""
+    return _inputs_reached(module, to_device_of(module, split_batch(module, batch)[0]))
+
+
+def _inputs_reached(module: nn.Module, inputs: Any) -> dict[nn.Module, tuple[Any, ...]]:
     try:
-        module(to_device_of(module, split_batch(module, batch)[0]))
+        module(inputs)
     except Reached as reached:
-        return reached.with_traceback(None)
-    return None
+        return reached.inputs
+    return {}

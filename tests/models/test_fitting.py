@@ -1,3 +1,5 @@
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,7 @@ from torch.utils.data import DataLoader, TensorDataset
 from ssnet_torch import fit
 from ssnet_torch.models.sampling import RowSample
 from ssnet_torch.nn import PCA, SecondOrderPool
+from ssnet_torch.nn.wiring import Branches, Chain
 
 
 class Backwards(nn.Module):
@@ -26,6 +29,20 @@ def test_stages_are_fitted_in_the_order_that_they_run():
     model = fit(Backwards(), x.split(3))
     hidden = np.tanh(ReferencePCA(4).fit_transform(x.flatten(0, 1).numpy()))
     np.testing.assert_allclose(model(x).flatten(0, 1).detach(), ReferencePCA(2).fit_transform(hidden), atol=1e-3)
+
+
+def test_parallel_branches_share_their_passes_and_get_the_rows_that_they_would_alone():
+    def stage(*widths):
+        return PCA(*widths, max_samples=50)
+
+    branches = Branches([Chain(stage(6, 4), nn.Tanh(), stage(4, 2)), Chain(nn.Tanh(), stage(6, 3), stage(3, 2))])
+    alone, batches, seen = copy.deepcopy(branches), torch.randn(20, 10, 6).split(4), []
+    model = nn.Sequential(nn.Identity(), branches)
+    model[0].register_forward_hook(lambda _, inputs, output: seen.append(output))
+    fit(model, batches)
+    assert sum(batch is batches[-1] for batch in seen) == 2
+    for together, branch in zip(branches, alone, strict=True):
+        torch.testing.assert_close(together.state_dict(), fit(branch, batches).state_dict(), rtol=0, atol=0)
 
 
 def sample_of(x, mask, batch_size, seed=0):
