@@ -7,16 +7,16 @@ import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.precision import widen
-from ssnet_torch.models.heads import Head, KernelHead, solve_head
+from ssnet_torch.models.heads import Head, KernelHead, exact_rows, solve_head
 from ssnet_torch.models.interception import run_until_stopped, split_batch, stopping_at
 from ssnet_torch.models.ranks import gather_steps, on_every_rank, on_first_rank, rank_and_size
 from ssnet_torch.models.running import evaluating, show_progress, to_device_of
 from ssnet_torch.models.sampling import RowSample
+from ssnet_torch.models.spool import Spool
 from ssnet_torch.nn.fittable import Fittable
 
 M = TypeVar("M", bound=nn.Module)
@@ -84,21 +84,15 @@ def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tu
         with stopping_at(module, [head]), tempfile.TemporaryFile() as file:
             shown = show_progress(batches, "Describing images", progress)
             own = (_head_input(module, head, batch) for batch in shown)
-            labels = []
+            spool, labels = Spool(file, head.in_features, exact_rows(head)), []
             for step in gather_steps(own):
                 # Ranks take the images in turn, so interleaving their rows restores a single process's order.
                 order = torch.cat([torch.arange(len(part[1])) for part in step]).argsort(stable=True)
                 rows, step_labels = (torch.cat(column)[order] for column in zip(*step, strict=True))
                 labels.append(step_labels)
                 if rank_and_size()[0] == 0:
-                    file.write(rows.numpy().data)
-            file.flush()
-
-            def solve() -> tuple[Tensor, Tensor]:
-                descriptors = np.memmap(file, rows.numpy().dtype, mode="c").reshape(-1, head.in_features)
-                return solve_head(head, torch.from_numpy(descriptors), torch.cat(labels))
-
-            return _solve_once(head, solve)
+                    spool.append(rows)
+            return _solve_once(head, lambda: solve_head(head, spool.finish(), torch.cat(labels)))
 
 
 def _offer_rows(module: nn.Module, batches: Iterable[Any], samples: dict[Any, RowSample]) -> None:

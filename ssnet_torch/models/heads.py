@@ -8,8 +8,12 @@ from torch import Tensor, nn
 
 from ssnet_torch.functional.precision import matmul, widen
 from ssnet_torch.models.calibration import Solution
-from ssnet_torch.models.ridge import solve_ridge
-from ssnet_torch.models.svm import check_size, solve_svm
+from ssnet_torch.models.ridge import DIRECT_LIMIT, solve_ridge
+from ssnet_torch.models.spool import Spool
+from ssnet_torch.models.svm import MAX_IMAGES, check_size, solve_svm
+
+# Descriptors up to this many values, a gigabyte, are never rounded.
+_EXACT_VALUES = 2**28
 
 
 class LinearHead(nn.Linear):
@@ -69,8 +73,17 @@ def _make_room(head: KernelHead, state: dict[str, Tensor], prefix: str, *_: Any)
 Head = nn.Linear | KernelHead
 
 
+def exact_rows(head: Head) -> int:
+    """How many descriptors a :class:`Spool` keeps unrounded: all that the head's solver may need as one tensor."""
+    return max(DIRECT_LIMIT, _EXACT_VALUES // head.in_features) if _is_ridge(head) else MAX_IMAGES
+
+
+def _is_ridge(head: Head) -> bool:
+    return getattr(head, "solver", "ridge") == "ridge"
+
+
 @torch.no_grad()
-def solve_head(head: Head, descriptors: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+def solve_head(head: Head, descriptors: Tensor | Spool, labels: Tensor) -> tuple[Tensor, Tensor]:
     """Fill a head from ``(n, F)`` descriptors and their labels: ``(n,)`` indices, or ``(n, K)`` 0/1 for multi-label.
 
     Returns:
@@ -78,10 +91,10 @@ def solve_head(head: Head, descriptors: Tensor, labels: Tensor) -> tuple[Tensor,
     """
     multilabel, device = labels.ndim == 2, head.weight.device
     targets = _targets(labels, head.out_features).to(device, descriptors.dtype)
-    if not all(block.isfinite().all() for block in descriptors.split(1024)):
+    if not all(block.sum().isfinite() for block in descriptors.split(1024)):
         raise ValueError("The head cannot be solved: some images have NaN or inf in their descriptors.")
     with torch.autocast(device.type, enabled=False):
-        if getattr(head, "solver", "ridge") == "ridge":
+        if _is_ridge(head):
             solution = solve_ridge(descriptors, targets, multilabel).calibrated(targets, multilabel)
         else:
             solution = _solve_machines(head, descriptors, targets, multilabel)
@@ -90,8 +103,9 @@ def solve_head(head: Head, descriptors: Tensor, labels: Tensor) -> tuple[Tensor,
     return solution.held_out.cpu(), labels[solution.rows]
 
 
-def _solve_machines(head: Head, descriptors: Tensor, targets: Tensor, multilabel: bool) -> Solution:
+def _solve_machines(head: Head, descriptors: Tensor | Spool, targets: Tensor, multilabel: bool) -> Solution:
     check_size(len(descriptors))
+    assert isinstance(descriptors, Tensor)
     x = descriptors.to(targets.device)
     gram = head.kernel(x, x) if isinstance(head, KernelHead) else x @ x.T
     solution = solve_svm(gram, targets, multilabel).calibrated(targets, multilabel)

@@ -1,93 +1,120 @@
 """Ridge regression onto 0/1 targets, with its penalty chosen by exact leave-one-out validation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ssnet_torch.models.calibration import Solution, calibrate
+from ssnet_torch.models.centred import Centred
+from ssnet_torch.models.spool import Spool
 
 # The largest eigenproblem that is solved; past it, the penalty comes from a subset and the rest is iterative.
 DIRECT_LIMIT = 6000
 # Relative to the descriptors' total variance.
 _PENALTIES = [10 ** (power / 2) for power in range(-6, 7)]
-_BLOCK_VALUES = 2**24
-# Exact leave-one-out of more images than that holds two float64 copies of the descriptors, which this keeps to 4 GB.
-_DIRECT_VALUES = 2**28
+# Leave-one-out holds float64 copies of the images that it scores, which this keeps to about 2 GB.
+_SCORED_VALUES = 2**26
+# Iterating ends when a step lowers every class's objective by less than this share of it.
+_TOLERANCE = 1e-3
 
 
-def solve_ridge(x: Tensor, targets: Tensor, multilabel: bool) -> Solution:
-    """Solve for ``(n, F)`` descriptors, which may be memory-mapped, on the device of the ``(n, K)`` targets."""
-    if len(x) <= DIRECT_LIMIT or (x.shape[1] <= DIRECT_LIMIT and x.numel() <= _DIRECT_VALUES):
-        return _direct(x, targets, multilabel)[0]
-    rows = torch.randperm(len(x), generator=torch.Generator().manual_seed(0))[:DIRECT_LIMIT].sort().values
-    start, penalty = _direct(x[rows], targets[rows], multilabel)
-    mean = x.mean(0).to(targets.device)
-    weight = _conjugate_gradients(x, mean, targets - targets.mean(0), penalty, start.weight.T).T
-    return Solution(weight, targets.mean(0) - weight @ mean, start.held_out, rows)
+class _Direct(NamedTuple):
+    """A solution, its penalty, and the eigendecomposition of the Gram matrix that they came from."""
+
+    solution: Solution
+    penalty: float
+    values: Tensor
+    vectors: Tensor
 
 
-def _blocks(x: Tensor, mean: Tensor, dim: int = 0) -> Iterator[Tensor]:
-    """The centred descriptors on the device of ``mean``, in blocks of rows or of columns."""
-    step = max(1, _BLOCK_VALUES // x.shape[1 - dim])
-    for index, block in enumerate(x.split(step, dim)):
-        yield block.to(mean) - (mean[index * step : (index + 1) * step] if dim else mean)
+def solve_ridge(x: Tensor | Spool, targets: Tensor, multilabel: bool) -> Solution:
+    """Solve for ``(n, F)`` descriptors, on the device and in the precision of the ``(n, K)`` targets."""
+    centred = Centred(x, targets)
+    if min(x.shape) <= DIRECT_LIMIT:
+        return _direct(centred, targets, multilabel).solution
+    rows = _sample(len(x), DIRECT_LIMIT)
+    subset = Centred(centred.take(rows), targets)
+    start = _direct(subset, targets[rows], multilabel)
+    precondition = _preconditioner(subset, start, share=len(rows) / len(x))
+    weight = _conjugate_gradients(centred, (targets - targets.mean(0)).T, start, precondition)
+    return Solution(weight, targets.mean(0) - weight @ centred.mean, start.solution.held_out, rows)
 
 
-def _transposed_times(x: Tensor, mean: Tensor, right: Tensor) -> Tensor:
-    """``(x - mean).T @ right``."""
-    total, start = right.new_zeros(x.shape[1], right.shape[1]), 0
-    for block in _blocks(x, mean):
-        total.addmm_(block.T.to(right), right[start : start + len(block)])
-        start += len(block)
-    return total
+def _sample(count: int, size: int) -> Tensor:
+    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:size].sort().values
 
 
-def _direct(x: Tensor, targets: Tensor, multilabel: bool) -> tuple[Solution, float]:
+def _direct(x: Centred, targets: Tensor, multilabel: bool) -> _Direct:
     n, width = x.shape
-    mean, dual = x.mean(0).to(targets.device), n <= width
-    gram = targets.new_zeros(min(n, width), min(n, width), dtype=torch.float64)
-    for block in _blocks(x, mean, dim=int(dual)):
-        gram += block @ block.T if dual else block.T @ block
-    values, vectors = torch.linalg.eigh(gram)
+    dual = n <= width
+    values, vectors = torch.linalg.eigh(x.lower_gram(dual))
     values = values.clamp(min=0)
     variance = float(values.sum()) / n or 1.0
-    # The hat matrix is 1/n + basis @ diag(gain / (values + penalty)) @ basis.T.
-    basis = vectors if dual else torch.cat([block.double() @ vectors for block in _blocks(x, mean)])
-    gain = values if dual else torch.ones_like(values)
     centred = targets.double() - targets.double().mean(0)
-    projected, squares = basis.T @ centred, basis.square()
+    # The hat matrix is 1/n + basis @ diag(gain / (values + penalty)) @ basis.T.
+    if dual:
+        rows, basis, gain, projected = torch.arange(n), vectors, values, vectors.T @ centred
+    else:
+        rows, gain = _sample(n, _SCORED_VALUES // width), torch.ones_like(values)
+        basis = x.take(rows).to(vectors) @ vectors
+        projected = (x.combine(centred.T) @ vectors).T
+    squares, scored = basis.square(), targets[rows]
 
     def leave_one_out(penalty: float) -> Tensor:
         shrink = gain / (values + penalty)
-        residual = centred - basis @ (shrink[:, None] * projected)
-        return targets - residual / (1 - 1 / n - squares @ shrink).clamp(min=1e-12)[:, None]
+        residual = centred[rows] - basis @ (shrink[:, None] * projected)
+        return scored - residual / (1 - 1 / n - squares @ shrink).clamp(min=1e-12)[:, None]
 
     penalties = [variance * relative for relative in _PENALTIES]
-    penalty = min(penalties, key=lambda value: calibrate(leave_one_out(value), targets, multilabel)[2])
-    solved = vectors @ (projected / (values + penalty)[:, None])
-    weight = (_transposed_times(x, mean, solved) if dual else solved).T.to(targets)
-    bias = targets.mean(0) - weight @ mean.to(targets)
-    return Solution(weight, bias, leave_one_out(penalty).to(targets), torch.arange(n)), penalty
+    penalty = min(penalties, key=lambda value: calibrate(leave_one_out(value), scored, multilabel)[2])
+    solved = (vectors @ (projected / (values + penalty)[:, None])).T
+    weight = (x.combine(solved) if dual else solved).to(targets)
+    solution = Solution(weight, targets.mean(0) - weight @ x.mean, leave_one_out(penalty).to(targets), rows)
+    return _Direct(solution, penalty, values, vectors)
 
 
-def _conjugate_gradients(x: Tensor, mean: Tensor, targets: Tensor, penalty: float, start: Tensor) -> Tensor:
-    """Solve the normal equations for every class at once, with one pass over the descriptors a step."""
+def _preconditioner(subset: Centred, start: _Direct, share: float) -> Callable[[Tensor], Tensor]:
+    """The inverse of the subset's normal matrix, up to a factor, by Woodbury's identity."""
+    # A typical eigenvalue stands for the directions that the subset misses. The floor keeps rounding errors small.
+    ridge = share * start.penalty + 0.5 * start.values.median() + 1e-5 * start.values[-1]
 
-    def normal(w: Tensor) -> Tensor:
-        return sum((block.T @ (block @ w) for block in _blocks(x, mean)), penalty * w)
+    def apply(residual: Tensor) -> Tensor:
+        scores = torch.cat([residual @ block.T for _, block in subset.blocks()], dim=1).double()
+        weights = (scores @ start.vectors / (start.values + ridge)) @ start.vectors.T
+        return residual - subset.combine(weights.to(residual))
 
-    right = _transposed_times(x, mean, targets)
-    weight, residual = start.clone(), right - normal(start)
-    direction, size = residual.clone(), residual.square().sum(0)
-    tiny = torch.finfo(size.dtype).tiny
+    return apply
+
+
+def _conjugate_gradients(
+    x: Centred, targets: Tensor, start: _Direct, precondition: Callable[[Tensor], Tensor]
+) -> Tensor:
+    """Solve the normal equations for ``(K, n)`` targets, with one pass over the descriptors a step."""
+
+    def dot(a: Tensor, b: Tensor) -> Tensor:
+        return (a * b).sum(1, keepdim=True)
+
+    weight, penalty, tiny = start.solution.weight.clone(), start.penalty, torch.finfo(targets.dtype).tiny
+    residual, objective = -penalty * weight, penalty * dot(weight, weight)
+    for span, block in x.blocks():
+        errors = targets[:, span] - weight @ block.T
+        residual.addmm_(errors, block)
+        objective += dot(errors, errors)
+    direction = precondition(residual)
+    size = dot(residual, direction)
     for _ in range(300):
-        if (size <= 1e-8 * right.square().sum(0)).all():
-            break
-        image = normal(direction)
-        step = size / (direction * image).sum(0).clamp(min=tiny)
+        image = penalty * direction
+        for _, block in x.blocks():
+            image.addmm_(direction @ block.T, block)
+        step = size / dot(direction, image).clamp(min=tiny)
         weight += step * direction
+        objective -= step * size
+        if (step * size <= _TOLERANCE * objective.abs()).all():
+            break
         residual -= step * image
-        size, before = residual.square().sum(0), size
-        direction = residual + size / before.clamp(min=tiny) * direction
+        steepest = precondition(residual)
+        size, before = dot(residual, steepest), size
+        direction = steepest + size / before.clamp(min=tiny) * direction
     return weight

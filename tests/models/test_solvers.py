@@ -5,9 +5,11 @@ import torch.nn.functional as F
 from sklearn.linear_model import RidgeCV
 from sklearn.svm import SVC
 
-from ssnet_torch.models import ridge, svm
+from ssnet_torch import fit
+from ssnet_torch.models import centred, heads, ridge, svm
 from ssnet_torch.models.calibration import calibrate
 from ssnet_torch.models.heads import KernelHead, LinearHead, solve_head
+from ssnet_torch.models.spool import Spool
 from ssnet_torch.nn import IntersectionKernel
 
 
@@ -20,7 +22,8 @@ def blobs(n, width, noise=1.5):
 @pytest.mark.parametrize(("n", "width"), [(30, 70), (70, 6)])
 def test_ridge_and_its_leave_one_out_scores_match_scikit_learn(n, width, monkeypatch):
     monkeypatch.setattr(ridge, "_PENALTIES", [0.7])
-    monkeypatch.setattr(ridge, "_BLOCK_VALUES", 200)
+    monkeypatch.setattr(centred, "_BLOCK_VALUES", 200)
+    monkeypatch.setattr(centred, "_PANEL", 4)
     x, labels = blobs(n, width)
     targets = F.one_hot(labels).double()
     penalty = 0.7 * float(x.var(0, correction=0).sum())
@@ -32,17 +35,71 @@ def test_ridge_and_its_leave_one_out_scores_match_scikit_learn(n, width, monkeyp
     np.testing.assert_allclose(solution.held_out[:1], without_first, atol=1e-7)
 
 
-@pytest.mark.parametrize("width", [10, 40])
+@pytest.mark.parametrize("width", [10, 40, 90])
 def test_past_the_direct_limit_ridge_is_solved_on_all_the_images(monkeypatch, width):
-    monkeypatch.setattr(ridge, "_PENALTIES", [1.0])
-    monkeypatch.setattr(ridge, "DIRECT_LIMIT", 20)
-    monkeypatch.setattr(ridge, "_DIRECT_VALUES", 500)
+    for name, value in {"_PENALTIES": [1.0], "DIRECT_LIMIT": 20, "_SCORED_VALUES": 200, "_TOLERANCE": 1e-10}.items():
+        monkeypatch.setattr(ridge, name, value)
     x, labels = blobs(60, width)
     targets = F.one_hot(labels).double()
     solution = ridge.solve_ridge(x, targets, multilabel=False)
     assert len(solution.rows) == 20
-    expected = RidgeCV([float(x[solution.rows].var(0, correction=0).sum())]).fit(x, targets)
-    np.testing.assert_allclose(solution.weight, expected.coef_, atol=1e-4)
+    # Narrow descriptors are solved directly, and the others take their penalty and scores from the subset.
+    seen = torch.arange(60) if width == 10 else solution.rows
+    expected = RidgeCV([float(x[seen].var(0, correction=0).sum())])
+    np.testing.assert_allclose(solution.weight, expected.fit(x, targets).coef_, atol=1e-4)
+    np.testing.assert_allclose(solution.bias, expected.intercept_, atol=1e-3)
+    last = solution.rows[-1]
+    expected.fit(x[seen[seen != last]], targets[seen[seen != last]])
+    np.testing.assert_allclose(solution.held_out[-1], expected.predict(x[last, None])[0], atol=1e-7)
+
+
+@pytest.mark.parametrize("rank", [300, 5])
+def test_a_few_passes_come_close_to_the_least_objective(monkeypatch, device, rank):
+    monkeypatch.setattr(ridge, "_PENALTIES", [0.1])
+    monkeypatch.setattr(ridge, "DIRECT_LIMIT", 100)
+    x, labels = blobs(1000, rank, noise=8)
+    x = (x / torch.arange(1, rank + 1) ** 0.7) @ torch.randn(rank, 300).double()
+    targets, passes, blocks = F.one_hot(labels, 4).double(), [], centred.Centred.blocks
+    monkeypatch.setattr(centred.Centred, "blocks", lambda x, **how: passes.append(x.shape[0]) or blocks(x, **how))
+    solution = ridge.solve_ridge(x.float(), targets.float().to(device), multilabel=False)
+    penalty = 0.1 * float(x[solution.rows].var(0, correction=0).sum())
+    best = RidgeCV([penalty]).fit(x, targets)
+
+    def objective(weight, bias):
+        return (x @ weight.T + bias - targets).square().sum() + penalty * weight.square().sum()
+
+    least = objective(torch.tensor(best.coef_), torch.tensor(best.intercept_))
+    assert objective(solution.weight.cpu().double(), solution.bias.cpu().double()) < 1.003 * least
+    assert passes.count(1000) <= 16
+
+
+def test_a_spool_gives_back_its_first_rows_exactly_and_rounds_the_rest(tmp_path):
+    x = torch.randn(11, 3) * torch.tensor([1e-12, 1, 1e12])
+    with (tmp_path / "rows").open("w+b") as file:
+        spool = Spool(file, 3, exact=5)
+        spool.append(x[:3])
+        assert torch.equal(spool.finish(), x[:3])
+        for rows in x[3:].split(4):
+            spool.append(rows)
+        back = torch.cat(list(spool.finish().split(2)))
+    assert torch.equal(back, torch.cat([x[:5], x[5:].bfloat16()]))
+    assert (tmp_path / "rows").stat().st_size == 3 * (5 * 4 + 6 * 2)
+
+
+@pytest.mark.parametrize("width", [10, 60])
+def test_rounded_descriptors_give_nearly_the_same_head(monkeypatch, device, width):
+    monkeypatch.setattr(ridge, "DIRECT_LIMIT", 50)
+    monkeypatch.setattr(ridge, "_PENALTIES", [1.0])
+    x, labels = blobs(300, width, noise=3)
+    batches = list(zip(x.float().split(32), labels.split(32), strict=True))
+    exact = fit(LinearHead(width, 3).to(device), batches)
+    monkeypatch.setattr(heads, "DIRECT_LIMIT", 50)
+    monkeypatch.setattr(heads, "_EXACT_VALUES", 0)
+    rounded = fit(LinearHead(width, 3).to(device), batches)
+    assert 0 < (rounded.weight - exact.weight).norm() < 0.02 * exact.weight.norm()
+    batches[-1][0][-1, 0] = torch.inf
+    with pytest.raises(ValueError, match="NaN or inf"):
+        fit(rounded, batches)
 
 
 def test_kernel_head_ranks_classes_as_one_against_rest_machines_do(monkeypatch):
