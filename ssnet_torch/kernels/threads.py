@@ -1,7 +1,8 @@
 """Compile CPU loops with Numba and share them out over threads."""
 
 import contextlib
-import functools
+import ctypes
+import itertools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +10,11 @@ from typing import Any
 
 import numba
 import torch
+
+# Looked up through torch's own library, this belongs to the OpenMP runtime that torch uses, if it uses one.
+_OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+_PROCESS = os.getpid()
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -20,22 +26,31 @@ def jit(function: Callable[..., Any]) -> Any:
     return compiled
 
 
-@functools.cache
-def _pool(process: int, threads: int) -> ThreadPoolExecutor:
-    """One pool for each process, since a forked loader worker inherits the pool but not its threads."""
-    return ThreadPoolExecutor(threads, thread_name_prefix=f"ssnet-{process}")
-
-
 def parallel_for(loop: Callable[..., None], count: int, *args: Any) -> None:
     """Call ``loop(start, stop, *args)`` on even shares of ``range(count)``, one for each of torch's threads.
 
-    Numba's own ``parallel=True`` is avoided because it kills forked loader workers.
+    Those very threads do the work: they spin for milliseconds after each torch operation, and would take the cores
+    from any others. Numba's own ``parallel=True`` is avoided because it kills forked loader workers.
     """
     threads = torch.get_num_threads()
-    shares = max(1, min(count, threads))
-    edges = [count * i // shares for i in range(shares + 1)]
-    pool = _pool(os.getpid(), threads)
-    others = [pool.submit(loop, edges[i], edges[i + 1], *args) for i in range(1, shares)]
-    loop(edges[0], edges[1], *args)
-    for other in others:
-        other.result()
+    shares = min(count, threads)
+    if shares <= 1:
+        return loop(0, count, *args)
+    spans, errors = itertools.pairwise([count * i // shares for i in range(shares + 1)]), []
+
+    def work(_: Any) -> None:
+        try:
+            for start, stop in spans:
+                loop(start, stop, *args)
+        except BaseException as error:  # It cannot cross the C call.
+            errors.append(error)
+
+    # A forked process inherits the runtime but not its threads, and would wait for them for ever.
+    if _OPENMP_PARALLEL is None or os.getpid() != _PROCESS:
+        with ThreadPoolExecutor(shares) as pool:
+            pool.map(work, range(shares))
+    else:
+        # The whole team is asked for, since the runtime ends the threads that a smaller one leaves out.
+        _OPENMP_PARALLEL(_TASK(work), None, threads, 0)
+    if errors:
+        raise errors[0]
