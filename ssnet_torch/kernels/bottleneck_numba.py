@@ -21,12 +21,15 @@ def _grow(start: int, stop: int, weights: ndarray, seeds: ndarray, edges: ndarra
             for j in range(count):
                 if waiting[j] < reach:
                     node, reach = j, waiting[j]
-            waiting[node] = np.inf
+            waiting[node], inherited = np.inf, edges[b, node]
+            # Choices in place of branches let this loop use vectors.
             for j in range(count):
                 weight = weights[b, node, j]
-                if weight < distance[j] and reach < distance[j]:
-                    distance[j] = waiting[j] = max(weight, reach)
-                    edges[b, j] = node * count + j if weight >= reach else edges[b, node]
+                through, edge = (reach, inherited) if weight < reach else (weight, node * count + j)
+                closer = through < distance[j]
+                edges[b, j] = edge if closer else edges[b, j]
+                waiting[j] = through if closer else waiting[j]
+                distance[j] = through if closer else distance[j]
 
 
 def bottleneck_edges(weights: Tensor, seeds: Tensor) -> Tensor:

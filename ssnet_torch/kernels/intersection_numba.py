@@ -12,7 +12,7 @@ from ssnet_torch.kernels.threads import jit, parallel_for
 # Two blocks of rows, a stretch of columns at a time, fit in the second-level cache.
 BLOCK, STRETCH = 64, 1024
 # Constants are float32 so that they take the type of the data.
-ZERO, HALF, TINY = np.float32(0), np.float32(0.5), np.float32(1e-30)
+HALF, TINY = np.float32(0.5), np.float32(1e-30)
 
 
 @jit
@@ -24,11 +24,13 @@ def _term(x: Any, y: Any, chi2: bool) -> Any:
 
 
 @jit
-def _slope(x: Any, y: Any, grad: Any, chi2: bool) -> Any:
+def _add_slope(total: Any, x: Any, y: Any, grad: Any, chi2: bool) -> Any:
     if chi2:
         ratio = (x - y) / (abs(x) + abs(y) + TINY)
-        return grad * (ratio + ratio - ratio * (-ratio if x < 0 else ratio))
-    return grad if x < y else (grad * HALF if x == y else ZERO)
+        return total + grad * (ratio + ratio - ratio * (-ratio if x < 0 else ratio))
+    # Two masked additions are quicker than a choice among three values.
+    total = total + grad * HALF if x < y else total
+    return total + grad * HALF if x <= y else total
 
 
 @jit
@@ -42,10 +44,15 @@ def _add_terms(sums: Any, x: Any, y: Any, chi2: bool) -> Any:
 
 
 @jit
-def _four_rows(x: np.ndarray, first: int, column: int) -> Any:
-    """Stretches of four rows. Past the end, the last row stands in."""
-    last, part = len(x) - 1, slice(column, column + STRETCH)
-    return x[first][part], x[min(first + 1, last)][part], x[min(first + 2, last)][part], x[min(first + 3, last)][part]
+def _four_rows(first: int, count: int) -> Any:
+    """The numbers of four rows. Past the end, the last row stands in."""
+    return first, min(first + 1, count - 1), min(first + 2, count - 1), min(first + 3, count - 1)
+
+
+@jit
+def _stretch(column: int, width: int) -> range:
+    """Unsigned column numbers, which Numba need not check for counting from the end."""
+    return range(np.uint64(column), np.uint64(min(column + STRETCH, width)))
 
 
 @functools.cache
@@ -58,32 +65,32 @@ def _loops(chi2: bool) -> tuple[Any, Any]:
         for top, left in corners[start:stop]:
             for column in range(0, a.shape[1], STRETCH):
                 for i in range(top, min(top + BLOCK, n), 4):
-                    a0, a1, a2, a3 = _four_rows(a, i, column)
+                    i0, i1, i2, i3 = _four_rows(i, n)
                     for j in range(left, min(left + BLOCK, m), 4):
-                        b0, b1, b2, b3 = _four_rows(b, j, column)
+                        j0, j1, j2, j3 = _four_rows(j, m)
                         # A 4 x 4 tile stays in registers, so eight loads feed sixteen terms.
                         s0 = s1 = s2 = s3 = (zero, zero, zero, zero)
-                        for f in range(len(a0)):
-                            y = b0[f], b1[f], b2[f], b3[f]
-                            s0, s1 = _add_terms(s0, a0[f], y, chi2), _add_terms(s1, a1[f], y, chi2)
-                            s2, s3 = _add_terms(s2, a2[f], y, chi2), _add_terms(s3, a3[f], y, chi2)
+                        for f in _stretch(column, a.shape[1]):
+                            y = b[j0, f], b[j1, f], b[j2, f], b[j3, f]
+                            s0, s1 = _add_terms(s0, a[i0, f], y, chi2), _add_terms(s1, a[i1, f], y, chi2)
+                            s2, s3 = _add_terms(s2, a[i2, f], y, chi2), _add_terms(s3, a[i3, f], y, chi2)
                         for p in range(min(4, n - i)):
                             for q in range(min(4, m - j)):
                                 out[i + p, j + q] += (s0, s1, s2, s3)[p][q]
 
     @jit
     def backward(start: int, stop: int, grad: np.ndarray, a: np.ndarray, b: np.ndarray, out: np.ndarray) -> None:
-        m = len(b)
+        m, zero = len(b), out.dtype.type(0)
         for column in range(0, a.shape[1], STRETCH):
             for left in range(0, m, BLOCK):
                 for i in range(start, stop):
-                    x, total = a[i][column : column + STRETCH], out[i][column : column + STRETCH]
                     for j in range(left, min(left + BLOCK, m), 4):
-                        b0, b1, b2, b3 = _four_rows(b, j, column)
+                        j0, j1, j2, j3 = _four_rows(j, m)
                         g0, g1, g2, g3 = grad[i, j], grad[i, j + 1], grad[i, j + 2], grad[i, j + 3]
-                        for f in range(len(x)):
-                            first = _slope(x[f], b0[f], g0, chi2) + _slope(x[f], b1[f], g1, chi2)
-                            total[f] += first + _slope(x[f], b2[f], g2, chi2) + _slope(x[f], b3[f], g3, chi2)
+                        for f in _stretch(column, a.shape[1]):
+                            x = a[i, f]
+                            total = _add_slope(_add_slope(zero, x, b[j0, f], g0, chi2), x, b[j1, f], g1, chi2)
+                            out[i, f] += _add_slope(_add_slope(total, x, b[j2, f], g2, chi2), x, b[j3, f], g3, chi2)
 
     return forward, backward
 
