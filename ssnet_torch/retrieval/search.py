@@ -1,5 +1,6 @@
 """Exact nearest neighbours, a block of descriptors at a time."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,11 +9,11 @@ from torch import Tensor
 
 from ssnet_torch.functional.precision import full_precision
 
-# Values in a block. The CPU's stays in its cache between the passes over it.
-_BLOCK_VALUES = {"cpu": 2**21, "cuda": 2**25}
+# Values in a block. The CPU's stays in its cache if there are several passes over it.
+_BLOCK_VALUES = {"cpu": 2**21, "cpu, one pass": 2**23, "cuda": 2**25}
 _QUERIES = 1024
-# With fewer, converting a block costs more than the quicker product saves.
-_BFLOAT16_QUERIES = 16
+# With fewer, the CPU is quicker to take the differences in one pass than to take lengths and a product in two.
+_PRODUCT_QUERIES = 16
 
 
 @torch.no_grad()
@@ -43,7 +44,8 @@ def exact_search(
         raise ValueError(f"top and block_size must be at least 1, got {top} and {block_size}.")
     count, width = descriptors.shape
     skip = torch.empty(0, dtype=torch.int64) if skip is None else skip.cpu().unique()
-    block_size = block_size or max(1, _BLOCK_VALUES["cpu" if queries.is_cpu else "cuda"] // max(width, 512))
+    way = "cpu, one pass" if _one_pass(queries) else "cpu" if queries.is_cpu else "cuda"
+    block_size = block_size or max(1, _BLOCK_VALUES[way] // max(width, 512))
     distances = queries.new_full((len(queries), min(top, count - len(skip))), torch.inf)
     rows = torch.full_like(distances, -1, dtype=torch.int64)
     for start in range(0, count if distances.numel() else 0, block_size):
@@ -56,6 +58,10 @@ def exact_search(
             if len(block):
                 _merge_block(*part, block, numbers.to(rows.device))
     return distances, rows
+
+
+def _one_pass(queries: Tensor) -> bool:
+    return queries.is_cpu and len(queries) < _PRODUCT_QUERIES
 
 
 def _merge_block(queries: Tensor, distances: Tensor, rows: Tensor, block: Tensor, numbers: Tensor) -> None:
@@ -78,17 +84,11 @@ def _merge_block(queries: Tensor, distances: Tensor, rows: Tensor, block: Tensor
 def _shortlist(queries: Tensor, block: Tensor, to_beat: Tensor, top: int) -> tuple[Tensor, Tensor]:
     """The queries that may find better rows in a block, and for each of them a mask of those rows.
 
-    A matrix product is fast but rounds and cancels, so a row is ruled out only if it is worse by more than the error.
+    A row is ruled out only if its estimate is worse by more than the error.
     """
-    own, lengths = (torch.linalg.vector_norm(x, dim=1).square() for x in (queries, block))
-    scale = own + lengths.max()
-    if not scale.isfinite().all():
-        raise ValueError("Cannot search: the queries or the descriptors hold NaN or inf.")
-    quick = block.is_cpu and len(queries) >= _BFLOAT16_QUERIES and torch.cpu._is_avx512_bf16_supported()
-    for dtype in [torch.bfloat16, block.dtype] if quick else [block.dtype]:
-        # Squared distances, less the query's squared length. Both factors are rounded, then their sum, then the result.
-        rough = (queries.to(dtype) @ block.to(dtype).T).to(block.dtype).mul_(-2).add_(lengths)
-        error = scale * (1.6 * torch.finfo(dtype).eps + (8 + 2 * block.shape[1] ** 0.5) * torch.finfo(block.dtype).eps)
+    for rough, own, error in _estimates(queries, block):
+        if not error.isfinite().all():
+            raise ValueError("Cannot search: the queries or the descriptors hold NaN or inf.")
         limit = to_beat.square() - own + error
         active = (rough.amin(1) <= limit).nonzero()[:, 0]
         rough = rough[active]
@@ -100,3 +100,20 @@ def _shortlist(queries: Tensor, block: Tensor, to_beat: Tensor, top: int) -> tup
         if near.count_nonzero() <= affordable:
             break
     return active, near
+
+
+def _estimates(queries: Tensor, block: Tensor) -> Iterator[tuple[Tensor, Tensor | float, Tensor]]:
+    """Ever better ``(Q, n)`` squared distances less a term for each query, with that term and a bound on the error."""
+    summing = (8 + 2 * block.shape[1] ** 0.5) * torch.finfo(block.dtype).eps
+    if _one_pass(queries):
+        from ssnet_torch.kernels.distances_numba import squared_distances
+
+        squares = squared_distances(queries, block)
+        yield squares, 0.0, squares.amax(1) * summing
+        return
+    own, lengths = (torch.linalg.vector_norm(x, dim=1).square() for x in (queries, block))
+    quick = block.is_cpu and torch.cpu._is_avx512_bf16_supported()
+    for dtype in [torch.bfloat16, block.dtype] if quick else [block.dtype]:
+        # A product is fast but cancels. Both factors are rounded, then their sum, then the result.
+        rough = (queries.to(dtype) @ block.to(dtype).T).to(block.dtype).mul_(-2).add_(lengths)
+        yield rough, own, (own + lengths.max()) * (1.6 * torch.finfo(dtype).eps + summing)

@@ -29,12 +29,13 @@ def test_equals_brute_force_at_random_shapes(seed, device, tmp_path):
         np.testing.assert_allclose(picked, expected[0], rtol=1e-6)
 
 
-def test_near_copies_are_told_apart_and_exact_ones_keep_their_order(device):
+@pytest.mark.parametrize("count", [9, 19])
+def test_near_copies_are_told_apart_and_exact_ones_keep_their_order(count, device):
     descriptors = 100 + 1e-3 * torch.randn(200, 64)
     descriptors[[150, 20, 90]] = descriptors[7].clone()
     with torch.autocast(device.type, torch.bfloat16):
-        distances, rows = exact_search(descriptors[:9].to(device), descriptors, 6, block_size=64)
-    np.testing.assert_array_equal(rows.cpu(), brute_force(descriptors[:9], descriptors, 6)[1])
+        distances, rows = exact_search(descriptors[:count].to(device), descriptors, 6, block_size=64)
+    np.testing.assert_array_equal(rows.cpu(), brute_force(descriptors[:count], descriptors, 6)[1])
     assert rows[7, :4].tolist() == [7, 20, 90, 150]
     assert not distances[:, 0].any()
 
@@ -45,6 +46,13 @@ def test_many_queries_among_close_rivals_get_the_exact_rows(offset, device):
     descriptors = offset + centres.repeat(20, 1) + 3e-3 * torch.randn(6000, 64)
     found = exact_search((offset + centres[:40]).to(device), descriptors, 5, block_size=2000)[1]
     np.testing.assert_array_equal(found.cpu(), brute_force(offset + centres[:40], descriptors, 5)[1])
+
+
+def test_one_query_in_float64_and_strided(device):
+    queries, descriptors = torch.randn(5, 1, dtype=torch.float64).T, torch.randn(5, 103, dtype=torch.float64).T
+    distances, rows = exact_search(queries.to(device), descriptors, 4)
+    np.testing.assert_allclose(distances.cpu(), brute_force(queries, descriptors, 4)[0], rtol=1e-12)
+    np.testing.assert_array_equal(rows.cpu(), brute_force(queries, descriptors, 4)[1])
 
 
 def test_reads_one_block_at_a_time():
@@ -64,6 +72,7 @@ def test_reads_one_block_at_a_time():
     ("descriptors", "top", "message"),
     [(torch.ones(5, 3), 1, r"\(n, F\)"), (torch.ones(5, 2), 0, "top"), (torch.full((5, 2), torch.nan), 1, "NaN")],
 )
-def test_wrong_input_is_named(descriptors, top, message):
+@pytest.mark.parametrize("count", [1, 20])
+def test_wrong_input_is_named(count, descriptors, top, message):
     with pytest.raises(ValueError, match=message):
-        exact_search(torch.ones(1, 2), descriptors, top)
+        exact_search(torch.ones(count, 2), descriptors, top)
