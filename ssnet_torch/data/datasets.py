@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from ssnet_torch.data.images import as_image, find_unreadable
+from ssnet_torch.data.images import as_image, find_unreadable, read_together
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +89,11 @@ class ImageSet(Dataset):
         item = self.items[index]
         image = as_image(item.dataset[item.index][0] if isinstance(item, _Item) else item)
         return image, torch.tensor(-1) if self.labels is None else self.labels[index].clone()
+
+    def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, Tensor]]:
+        # Only files are sure to be safe to read from several threads.
+        files = all(isinstance(self.items[index], str | os.PathLike) for index in indices)
+        return read_together(self.__getitem__, indices, None if files else 1)
 
     def __repr__(self) -> str:
         return f"ImageSet({len(self)} images, {len(self.classes)} classes)"

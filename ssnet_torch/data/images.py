@@ -1,10 +1,10 @@
 """The one reader of images."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,10 @@ from ssnet_torch.functional.images import own_size
 from ssnet_torch.models.model import check_range
 
 MAX_SIDE = 2048
+# Each thread may hold one whole decoded image.
+_MAX_THREADS = 8
+
+T = TypeVar("T")
 
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -60,9 +64,17 @@ def find_unreadable(paths: Iterable[str | os.PathLike[str]]) -> dict[Any, str]:
         return None
 
     paths = list(paths)
-    # Each thread may hold one whole decoded image.
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        return {path: cause for path, cause in zip(paths, pool.map(check, paths), strict=True) if cause}
+    causes = read_together(check, paths, os.cpu_count() or 1)
+    return {path: cause for path, cause in zip(paths, causes, strict=True) if cause}
+
+
+def read_together(read: Callable[[Any], T], items: Sequence[Any], threads: int | None = None) -> list[T]:
+    """Read files side by side: by default on as many threads as torch uses, which in a loader's worker is one."""
+    threads = min(threads or torch.get_num_threads(), _MAX_THREADS, len(items))
+    if threads < 2:
+        return [read(item) for item in items]
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(read, items))
 
 
 def as_image(image: Any) -> Tensor:
@@ -130,7 +142,9 @@ def _as_shown(image: Image.Image, max_side: int) -> Tensor:
         image = _on_a_ground(image)
     if turn is not None:
         image = image.transpose(turn)
-    return torch.from_numpy(np.array(image.convert("RGB"))).permute(2, 0, 1).contiguous()
+    # Pillow picks out whole planes several times faster than torch would transpose the pixels.
+    planes = [image.tobytes()] * 3 if image.mode == "L" else [image.tobytes("raw", band) for band in "RGB"]
+    return torch.from_numpy(np.stack([np.frombuffer(plane, np.uint8).reshape(image.size[::-1]) for plane in planes]))
 
 
 def _to_eight_bits(image: Image.Image) -> Image.Image:

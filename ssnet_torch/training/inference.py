@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset
 
-from ssnet_torch.data.images import UnreadableImage, read_image
+from ssnet_torch.data.images import UnreadableImage, read_image, read_together
 from ssnet_torch.data.loading import image_loader
 from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.ranks import gather_steps, rank_and_size
@@ -70,6 +70,9 @@ class _Files(Dataset):
             return self.paths[index], read_image(self.paths[index])
         except UnreadableImage as error:
             return self.paths[index], str(error)
+
+    def __getitems__(self, indices: list[int]) -> list[tuple[Path, Tensor | str]]:
+        return read_together(self.__getitem__, indices)
 
 
 def label_and_score(logits: Tensor, classes: Sequence[str], multilabel: bool) -> tuple[str, float | str]:

@@ -127,3 +127,15 @@ def test_the_labels_that_a_dataset_gives_win_over_its_attributes(tmp_path):
     flipped = ImageFolder(make(tmp_path, {"ant": 1, "bee": 1}), target_transform=lambda label: 1 - label)
     images = ImageSet.from_dataset(flipped)
     assert (images.classes, images.labels.tolist()) == (["0", "1"], [1, 0])
+
+
+def test_a_batch_of_files_is_read_on_threads_in_order_and_a_bad_one_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    paths = sorted(make(tmp_path, {"ant": 7}).glob("*/*"))
+    loader = DataLoader(ImageSet.from_paths(paths, list(range(7))), batch_size=7, collate_fn=collate)
+    images, labels = next(iter(loader))
+    assert [image.shape[2] for image in images] == list(range(4, 11))
+    assert labels.tolist() == list(range(7))
+    paths[4].write_bytes(b"")
+    with pytest.raises(UnreadableImage, match=paths[4].name):
+        next(iter(loader))
