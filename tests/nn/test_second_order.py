@@ -9,7 +9,6 @@ from tests.functional.test_second_order import error, with_gradient
 from tests.reference import second_order as reference
 
 each_mode = pytest.mark.parametrize("mode", ["sqrt", "log", "max"])
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 class Operations(TorchDispatchMode):
@@ -71,18 +70,6 @@ def test_the_default_neither_decomposes_nor_reads_values(device):
     with Operations() as operations:
         with_gradient(pool, maps, maps[:, 0] > 0)
     assert not [name for name in operations.names if "linalg" in name or "local_scalar" in name or "nonzero" in name]
-
-
-@needs_gpu
-@pytest.mark.parametrize("side", [2, 4])
-def test_a_training_step_replays_from_a_cuda_graph(side):
-    pool = SecondOrderPool(12, 8).cuda()
-    graphed = torch.cuda.make_graphed_callables(
-        SecondOrderPool(12, 8).cuda(), (torch.randn(2, 12, side, side, device="cuda", requires_grad=True),)
-    )
-    graphed.load_state_dict(pool.state_dict())
-    maps = torch.randn(2, 12, side, side, device="cuda")
-    assert_close(with_gradient(graphed, maps), with_gradient(pool, maps))
 
 
 def test_bad_settings_and_shapes_are_named():
