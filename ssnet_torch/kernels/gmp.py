@@ -54,6 +54,12 @@ def _blocks(codes: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
 
 def _gram(codes: Tensor, rows: Tensor) -> Tensor:
     gram = codes.new_empty(*rows.shape, rows.shape[1], dtype=torch.float64)
+    if codes.is_cpu:
+        from ssnet_torch.kernels.gmp_numba import fill_grams
+        from ssnet_torch.kernels.threads import parallel_for
+
+        parallel_for(fill_grams, len(rows), codes.detach().numpy(), rows.numpy(), gram.numpy())
+        return gram
     for part, block in _blocks(codes, rows):
         torch.bmm(block, block.mT, out=gram[part])
     return gram
