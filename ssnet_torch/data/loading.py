@@ -19,7 +19,9 @@ def image_loader(images: Dataset, batch_size: int, num_workers: int | None = Non
     """A loader of ``(list of images, labels)``."""
     workers = default_workers() if num_workers is None else num_workers
     options.setdefault("collate_fn", collate)
-    return DataLoader(images, batch_size, num_workers=workers, pin_memory=torch.cuda.is_available(), **options)
+    pinned = torch.cuda.is_available()
+    # Lightning rebuilds a loader to predict, and fails if batch_size was given by position.
+    return DataLoader(images, batch_size=batch_size, num_workers=workers, pin_memory=pinned, **options)
 
 
 def own_share(images: ImageSet) -> ImageSet:
