@@ -27,9 +27,9 @@ def region_evidence(model: ImageModel, image: Tensor, label: int) -> tuple[Tenso
                 # A drop-in pool takes whole maps, so the region's cells get the mean of all cells.
                 cells = torch.nn.functional.interpolate((labels == region)[None].float(), part.shape[2:], mode="area")
                 return part.lerp(part.mean((2, 3), keepdim=True), cells)
-            if part.region is None:
-                return part.replace(mask=part.mask & (regions_at(labels, part.xy) != region))
-            return part.replace(mask=part.mask & (part.region != region))
+            # Another extractor's regions, such as RoI and non-RoI, are not these superpixels.
+            owners = part.region if isinstance(extract, SalientFeatures) else regions_at(labels, part.xy)
+            return part.replace(mask=part.mask & (owners != region))
 
         def log_odds(region: int) -> Tensor:
             kept = (
