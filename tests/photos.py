@@ -8,6 +8,23 @@ CLASSES = ["across", "down", "slanted"]
 # A real architecture with few weights, at a size that keeps the tests quick.
 BACKBONE = "test_resnet"
 SMALL = {"scales": [64], "reduce_to": 8, "num_segments": 9}
+_WORDS = {"reduce_to": 8, "num_codewords": 8}
+_PAPER = _WORDS | {"code_width": 24, "num_segments": 9}
+# Settings that make each recipe quick.
+QUICK = {
+    "ssnet": SMALL,
+    "ssnet_sift": _WORDS | {"num_words": 12, "num_segments": 9},
+    "ssnet_paper": _PAPER | {"reduce_to": 4, "crop_size": 64, "num_segments": 4},
+    "ssnet_sift_paper": _PAPER,
+    "scc": _WORDS,
+    "dspmk": {"levels": 3},
+    "roi_bow": {"num_codewords": 16},
+    "bow": {"num_codewords": 16},
+    "drop_in": {"size": 64, "pool_settings": {"reduce_to": 8}},
+    "gap": {"scales": [64]},
+    "gap_matched": {"scales": [64]},
+    "fisher_sift": _WORDS,
+}
 
 
 def stripes(label, seed, size=(48, 56)):

@@ -1,7 +1,8 @@
 """``ssnet evaluate``."""
 
-import dataclasses
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
 
 from ssnet_torch.cli.index import add_descriptor_options
 from ssnet_torch.cli.options import (
@@ -17,6 +18,7 @@ _OWN_OPTIONS = {
     "classification": ("train_per_class", "val_per_class", "test_per_class", "folds"),
     "retrieval": ("dims", "whiten"),
 }
+_RECORDED = ("recipe", "descriptor_length", "seconds", "runs")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -41,6 +43,10 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--json", metavar="FILE", help="also write every run's figures here")
     parser.add_argument(
+        "--pictures", default=True, metavar="DIR", help="draw here, over earlier ones (default: a new folder in runs/)"
+    )
+    parser.add_argument("--no-pictures", dest="pictures", action="store_false")
+    parser.add_argument(
         "--skip-unreadable", action="store_true", help="leave out unreadable images instead of stopping"
     )
     add_single_device_option(parser)
@@ -59,8 +65,39 @@ def main(argv: Sequence[str]) -> None:
     out, options["recipes"] = options.pop("json"), [name.strip() for name in options["recipes"].split(",")]
     if out:
         check_writable(out)
+    pictures = options.pop("pictures")
+    if folder := _picture_folder(pictures, options["data"]):
+        check_writable(folder / "comparison.png")
     results = evaluate_retrieval(**options) if task == "retrieval" else evaluate(**options)
     print(results_table(results))
     if out:
-        figures = {result.recipe: result.summary() | dataclasses.asdict(result) for result in results}
+        figures = {r.recipe: r.summary() | {name: getattr(r, name) for name in _RECORDED} for r in results}
         write_json(out, {"options": {"task": task} | options, "results": figures})
+    # Chosen again, since another run may have taken the new folder meanwhile.
+    if folder := _picture_folder(pictures, options["data"]):
+        _draw(results, folder)
+    elif pictures:
+        print("No pictures were saved, since runs/ would become a class of this data: use --pictures DIR.")
+
+
+def _picture_folder(pictures: str | bool, data: str) -> Path | None:
+    from ssnet_torch.models.atomic import unused_path
+
+    if isinstance(pictures, str):
+        return Path(pictures).expanduser()
+    root = Path(data).expanduser().resolve()
+    if not pictures or Path.cwd().is_relative_to(root):
+        return None
+    return unused_path(Path("runs", f"{root.stem}-evaluation"))
+
+
+def _draw(results: Sequence[Any], folder: Path) -> None:
+    from ssnet_torch import plots
+
+    plots.comparison(results).write(folder / "comparison.png")
+    for result in results:
+        if result.labels:
+            title = result.recipe + (f", over {len(result.runs)} runs" if len(result.runs) > 1 else "")
+            matrix = plots.confusion(result.predicted, result.labels, result.classes, title)
+            matrix.write(folder / f"confusion_{result.recipe}.png")
+    print(f"The pictures are in {folder}")

@@ -11,16 +11,16 @@ def main(argv: Sequence[str]) -> None:
     parser.add_argument("checkpoint", metavar="CKPT", help="written by ssnet fit or ssnet_torch.save")
     parser.add_argument("image", metavar="IMAGE", type=Path)
     parser.add_argument("--label", help="the class to explain (default: the likeliest)")
-    parser.add_argument("--out", type=Path, default="explanation.png", metavar="PNG")
+    parser.add_argument("--out", type=Path, metavar="PNG", help="(default: a new explanation.png)")
     args = parser.parse_args(argv)
 
     from ssnet_torch import load, plots
-    from ssnet_torch.models.atomic import check_writable
+    from ssnet_torch.models.atomic import check_writable, unused_path
 
+    args.out = args.out or unused_path(Path("explanation"), ".png")
     check_writable(args.out)
     if args.out.resolve() in (args.image.resolve(), Path(args.checkpoint).resolve()):
         raise ValueError(f"--out would overwrite {args.out}: name another file.")
     figure = plots.explanation(load(args.checkpoint), args.image, args.label)  # type: ignore[arg-type]
-    args.out.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(args.out)
+    figure.write(args.out)
     print(f"Wrote {args.out}")

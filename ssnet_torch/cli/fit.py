@@ -45,7 +45,7 @@ def main(argv: Sequence[str]) -> None:
         scores = score_best(trainer, module, data, folder)
         if trainer.is_global_zero:
             write_json(folder / "metrics.json", scores)
-            _draw_confusion(cli, folder / "confusion.png")
+            _draw_confusion(cli, scores, folder / "confusion.png")
             print(f"{describe_scores(scores)}\nThe model is {folder / 'best.ckpt'}")
 
 
@@ -63,9 +63,10 @@ def _make_trainer(cli: TrainingCLI, folder: Path, first: LambdaCallback) -> Trai
     return cli.make_trainer(callbacks, logger=CSVLogger(folder, name="logs"), default_root_dir=folder, **length)
 
 
-def _draw_confusion(cli: TrainingCLI, path: Path) -> None:
+def _draw_confusion(cli: TrainingCLI, scores: dict[str, float], path: Path) -> None:
     from ssnet_torch import plots
 
     if cli.model.last_scored and not cli.datamodule.multilabel:
         logits, labels = cli.model.last_scored
-        plots.confusion(logits, labels, cli.datamodule.classes).savefig(path)
+        title = "Test" if "test_loss" in scores else "Validation" if "val_loss" in scores else "Cross-validation"
+        plots.confusion(logits, labels, cli.datamodule.classes, title).write(path)

@@ -31,7 +31,6 @@ def _quiet() -> None:
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
     warnings.filterwarnings("ignore", ".*could not find the monitored key")
     warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
-    warnings.filterwarnings("ignore", "Glyph .* missing from")
 
 
 def _accelerator(name: Any) -> Any:

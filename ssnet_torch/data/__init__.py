@@ -6,6 +6,7 @@ from ssnet_torch.data.folders import list_images
 from ssnet_torch.data.images import UnreadableImage, as_image, find_unreadable, read_image
 from ssnet_torch.data.loading import image_loader
 from ssnet_torch.data.manifests import read_manifest
+from ssnet_torch.data.samples import sample_folder, sample_photo
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import hold_out, k_folds, split_per_class
 from ssnet_torch.data.tables import write_csv
@@ -24,6 +25,8 @@ __all__ = [
     "open_data",
     "read_image",
     "read_manifest",
+    "sample_folder",
+    "sample_photo",
     "split_per_class",
     "write_csv",
 ]

@@ -1,32 +1,48 @@
-"""A small data set that needs no download: crops of the photos that scikit-image ships."""
+"""A small data set that needs no download: tiles of the photos that scikit-image ships."""
 
-import torch
+import atexit
+import functools
+import itertools
+import shutil
+import tempfile
+from pathlib import Path
+
+from PIL import Image
 from skimage import data
+from torch import Tensor
 
-from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import as_image
 
 PHOTOS = ("astronaut", "brick", "cat", "coffee", "grass", "gravel", "immunohistochemistry", "rocket")
+_ROWS, _COLUMNS = 3, 4
 
 
-def sample_photo(name: str) -> torch.Tensor:
-    """One of ``PHOTOS``, as ``(3, H, W)`` uint8."""
+def sample_photo(name: str) -> Tensor:
+    """A whole photo, as ``(3, H, W)`` uint8. Its name is that of a class in :func:`sample_folder`.
+
+    Example:
+        >>> sample_photo("coffee").shape
+        torch.Size([3, 400, 600])
+    """
+    if name not in PHOTOS:
+        raise ValueError(f"There is no sample photo {name!r}: choose one of {', '.join(PHOTOS)}.")
     return as_image(getattr(data, name)())
 
 
-def sample_crops(per_class: int = 8, side: int = 96, seed: int = 0) -> dict[str, ImageSet]:
-    """A class for each photo, with "train" crops from its left half and "test" crops from its right, so none overlap.
+@functools.cache
+def sample_folder() -> Path:
+    """A temporary folder with a class for each of eight photos, cut into 12 tiles that do not overlap.
 
     Example:
-        >>> sample_crops(per_class=2)["train"]
-        ImageSet(16 images, 8 classes)
+        >>> from ssnet_torch.data import open_data
+        >>> open_data(sample_folder())
+        {'train': ImageSet(96 images, 8 classes)}
     """
-    generator = torch.Generator().manual_seed(seed)
-    crops: dict[str, list[torch.Tensor]] = {"train": [], "test": []}
+    root = Path(tempfile.mkdtemp(prefix="ssnet-samples-"))
+    atexit.register(shutil.rmtree, root, ignore_errors=True)
     for name in PHOTOS:
-        for split, half in zip(crops, sample_photo(name).chunk(2, dim=2), strict=True):
-            for _ in range(per_class):
-                top, left = (int(torch.randint(size - side + 1, (), generator=generator)) for size in half.shape[1:])
-                crops[split].append(half[:, top : top + side, left : left + side])
-    labels = [name for name in PHOTOS for _ in range(per_class)]
-    return {split: ImageSet.from_paths(images, labels) for split, images in crops.items()}
+        (root / name).mkdir()
+        tiles = (row.tensor_split(_COLUMNS, dim=2) for row in sample_photo(name).tensor_split(_ROWS, dim=1))
+        for number, tile in enumerate(itertools.chain(*tiles)):
+            Image.fromarray(tile.permute(1, 2, 0).numpy()).save(root / name / f"{number:02}.png", compress_level=1)
+    return root

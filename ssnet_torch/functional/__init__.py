@@ -13,7 +13,7 @@ from ssnet_torch.functional.normalize import l2_normalize, power_normalize
 from ssnet_torch.functional.partitions import angle_partition, color_partitions, spatial_partition
 from ssnet_torch.functional.pyramid import feature_pyramid, spatial_pyramid
 from ssnet_torch.functional.regions import pool_regions, region_sizes, regions_at
-from ssnet_torch.functional.saliency import bottleneck_distance, saliency, select_salient
+from ssnet_torch.functional.saliency import bottleneck_distance, saliency, saliency_terms, select_salient
 from ssnet_torch.functional.second_order import (
     second_order_average,
     second_order_log,
@@ -55,6 +55,7 @@ __all__ = [
     "region_sizes",
     "regions_at",
     "saliency",
+    "saliency_terms",
     "second_order_average",
     "second_order_log",
     "second_order_max",

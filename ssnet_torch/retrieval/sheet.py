@@ -6,23 +6,30 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from PIL import Image, ImageDraw
+from PIL import Image, ImageDraw, ImageFont
 
 from ssnet_torch.data.images import UnreadableImage, as_image
+from ssnet_torch.plots.text import fonts_for, legible
 from ssnet_torch.retrieval.index import Match
 
 logger = logging.getLogger(__name__)
 
 MAX_QUERIES, MAX_MATCHES = 100, 20
-_SIDE, _GAP, _CAPTION = 144, 6, 30
+_SIDE, _GAP, _LINE, _CAPTION = 144, 6, 13, 46
 
 
 def contact_sheet(results: Iterable[tuple[Any, Sequence[Match]]]) -> Image.Image:
     """A row for each query, which is a path or an image: itself on grey, and then its matches with their distances.
 
     The first 100 queries and 20 matches are drawn. A file that can no longer be read leaves a gap over its name.
+
+    Example:
+        >>> black = Image.new("RGB", (40, 30))
+        >>> contact_sheet([(black, [Match(Path("cats/1.jpg"), 0.2), Match(Path("cats/2.jpg"), 0.4)])]).size
+        (468, 196)
     """
-    rows = list(results)
+    if not (rows := list(results)):
+        raise ValueError("There are no queries to draw.")
     longest = max((len(matches) for _, matches in rows), default=0)
     if len(rows) > MAX_QUERIES or longest > MAX_MATCHES:
         logger.warning("The sheet shows only the first %d queries and %d matches.", MAX_QUERIES, MAX_MATCHES)
@@ -37,8 +44,9 @@ def contact_sheet(results: Iterable[tuple[Any, Sequence[Match]]]) -> Image.Image
 
 
 def _draw(sheet: Image.Image, left: int, top: int, image: Any, caption: str) -> None:
-    name = "/".join(Path(image).parts[-2:])[-24:] if isinstance(image, str | os.PathLike) else ""
-    ImageDraw.Draw(sheet).text((left, top + _SIDE + 1), f"{caption}\n{name}", fill="black", spacing=1)
+    names = Path(image).parts[-2:] if isinstance(image, str | os.PathLike) else ()
+    for line, text in enumerate((caption, *names)):
+        _write(sheet, left + _SIDE // 2, top + _SIDE + 2 + line * _LINE, text, "dimgray" if line else "black")
     try:
         pixels = as_image(image).cpu()
     except UnreadableImage:
@@ -47,3 +55,10 @@ def _draw(sheet: Image.Image, left: int, top: int, image: Any, caption: str) -> 
     picture = Image.fromarray(pixels.permute(1, 2, 0).numpy())
     picture.thumbnail((_SIDE, _SIDE))
     sheet.paste(picture, (left + (_SIDE - picture.width) // 2, top + (_SIDE - picture.height) // 2))
+
+
+def _write(sheet: Image.Image, centre: int, top: int, text: str, color: str) -> None:
+    """One line, no wider than a tile."""
+    font = ImageFont.truetype(fonts_for(text)[-1].fname, 11)
+    fitting = next(short for length in range(32, 1, -1) if font.getlength(short := legible(text, length)) <= _SIDE)
+    ImageDraw.Draw(sheet).text((centre, top), fitting, color, font, anchor="ma")

@@ -28,12 +28,27 @@ _TITLES = {
 
 @dataclasses.dataclass
 class Result:
-    """One recipe's figures, as fractions, for each run of a protocol."""
+    """One recipe's figures, as fractions, for each run of a protocol.
+
+    When each image has one class, ``predicted`` and ``labels`` index ``classes`` for the test images of all runs.
+    """
 
     recipe: str
     descriptor_length: int = 0
     seconds: float = 0.0
     runs: list[dict[str, float]] = dataclasses.field(default_factory=list)
+    classes: list[str] = dataclasses.field(default_factory=list, repr=False)
+    predicted: list[int] = dataclasses.field(default_factory=list, repr=False)
+    labels: list[int] = dataclasses.field(default_factory=list, repr=False)
+
+    def titles(self) -> dict[str, str]:
+        """The title of each figure that is a share, by its name."""
+        return {name: _TITLES.get(name, name) for name in self.runs[0] if name != "loss"}
+
+    def describe(self, name: str) -> str:
+        """A figure in percent, as mean ± standard deviation if there were several runs."""
+        figure = self.summary()[name]
+        return f"{100 * figure['mean']:.1f}" + (f" ± {100 * figure['std']:.1f}" if len(self.runs) > 1 else "")
 
     def summary(self) -> dict[str, dict[str, float]]:
         """Each figure's ``mean`` and sample standard deviation ``std`` over the runs."""
@@ -99,6 +114,10 @@ def evaluate(
             model = solved_model(result.recipe, backbone, split["train"], **building | options)
             logits = outputs_for(model, split["test"], **options)
         result.runs.append(classification_metrics(logits, split["test"].labels))  # type: ignore[arg-type]
+        if not model.multilabel:
+            result.classes = model.classes
+            result.predicted += logits.argmax(1).tolist()
+            result.labels += split["test"].labels.tolist()  # type: ignore[union-attr]
         result.descriptor_length = model.out_features
         result.seconds += time.perf_counter() - start
     return results
@@ -114,14 +133,9 @@ def settings_for_each(recipes: Sequence[str], settings: dict[str, Any]) -> dict[
 
 def results_table(results: Sequence[Result]) -> str:
     """A Markdown table of percentages, as mean ± standard deviation."""
-    names = [name for name in results[0].runs[0] if name != "loss"]
-    rows = [["Recipe", "Length", *(_TITLES.get(name, name) for name in names)]]
-    for result in results:
-        spread = " ± {std:.1f}" if len(result.runs) > 1 else ""
-        percent = [{key: 100 * value for key, value in result.summary()[name].items()} for name in names]
-        rows.append(
-            [result.recipe, f"{result.descriptor_length:,}", *(("{mean:.1f}" + spread).format(**p) for p in percent)]
-        )
+    titles = results[0].titles()
+    rows = [["Recipe", "Length", *titles.values()]]
+    rows += [[result.recipe, f"{result.descriptor_length:,}", *map(result.describe, titles)] for result in results]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     rows.insert(1, ["-" * width for width in widths])
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in rows)

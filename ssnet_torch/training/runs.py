@@ -1,7 +1,6 @@
 """A training run's folder: its checkpoints, and what keeps them from being lost."""
 
 import contextlib
-import itertools
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from ssnet_torch.models.atomic import atomic_path, check_writable
+from ssnet_torch.models.atomic import atomic_path, check_writable, unused_path
 from ssnet_torch.models.checkpoints import read_checkpoint
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
@@ -37,8 +36,7 @@ def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
         folder = Path(out).expanduser() if out is not None else Path(str(resumed)).parent
     else:
         name = Path(data).resolve().stem if isinstance(data, str) else "run"
-        folders = (Path("runs", name if number == 1 else f"{name}-{number}") for number in itertools.count(1))
-        folder = next(folder for folder in folders if not folder.exists())
+        folder = unused_path(Path("runs", name))
     _check_free(folder, resumed)
     check_writable(folder / "best.ckpt")
     return folder

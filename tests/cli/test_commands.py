@@ -44,7 +44,7 @@ def rows_of(path):
 
 
 def test_fit_leaves_a_whole_run_that_test_reproduces(run, root):
-    assert {"best.ckpt", "last.ckpt", "config.yaml", "metrics.json"} <= {path.name for path in run.iterdir()}
+    assert {"best.ckpt", "last.ckpt", "config.yaml", "metrics.json", "confusion.png"} <= {p.name for p in run.iterdir()}
     scores = json.loads((run / "metrics.json").read_text())
     assert (scores["val_images"], scores["test_images"]) == (5, 11)
     assert scores["test_accuracy"] > 0.9
@@ -125,10 +125,26 @@ def test_evaluate_reports_each_run_and_their_spread(root, capsys):
     assert f"{100 * np.mean(accuracies):.1f} ± {100 * np.std(accuracies, ddof=1):.1f}" in capsys.readouterr().out
 
 
+def test_evaluate_draws_in_a_new_folder_that_is_never_among_the_classes(monkeypatch, capsys):
+    command = ["evaluate", write_classes(Path("photos"), [3, 3]).resolve(), "--train-per-class", 2, *RANDOM]
+    Path("runs/photos-evaluation").mkdir(parents=True)
+    Path("runs/photos-evaluation/comparison.png").write_text("mine")
+    assert main(command) == main([*command, "--no-pictures"]) == 0
+    assert Path("runs/photos-evaluation/comparison.png").read_text() == "mine"
+    drawn = sorted(path.name for path in Path("runs").glob("photos-evaluation-*/*"))
+    assert drawn == ["comparison.png", "confusion_gap.png", "confusion_ssnet.png"]
+
+    monkeypatch.chdir("photos")
+    assert main(command) == 0
+    assert "use --pictures DIR" in capsys.readouterr().out
+    assert not Path("runs").exists()
+
+
 def test_demo_draws_its_picture(capsys):
     assert main(["demo", *RANDOM]) == 0
-    assert "Accuracy on 64 crops" in capsys.readouterr().out
-    assert np.asarray(Image.open("runs/demo/stages.png").convert("L")).std() > 30
+    assert "Accuracy on 32 new tiles" in capsys.readouterr().out
+    for name in ("stages", "explanation"):
+        assert np.asarray(Image.open(f"runs/demo/{name}.png").convert("L")).std() > 30
 
 
 @pytest.mark.parametrize(
