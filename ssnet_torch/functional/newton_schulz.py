@@ -59,11 +59,11 @@ def wide_enough(x: Tensor, iterations: int) -> Tensor:
     return x if iterations <= _MOST_STEPS[torch.float32] else widest(x)
 
 
-def inverse_sqrt(a: Tensor, iterations: int) -> Tensor:
+def inverse_sqrt(a: Tensor, iterations: int, *, times_a: bool = False) -> Tensor:
     """Approximate ``A^(-1/2)`` of ``(B, C, C)`` matrices by fifth-order Newton-Schulz steps.
 
     The result is a polynomial in A, so it is finite at any rank, and ``A`` times it approximates ``sqrtm(A)``.
-    Steps beyond those that the dtype can use are skipped.
+    ``times_a`` returns that product, at no further cost. Steps beyond those that the dtype can use are skipped.
     """
     if iterations < 1:
         raise ValueError(f"iterations must be at least 1, or None for the exact root; got {iterations}.")
@@ -78,8 +78,13 @@ def inverse_sqrt(a: Tensor, iterations: int) -> Tensor:
     r, square, root = r * shrink, square * fine, coarse * shrink.sqrt()
     for done, c in enumerate(_boldness(iterations), 1):
         step = torch.add((1.5 + c) * identity, r, alpha=-0.5 - 2 * c).add_(square, alpha=c)
-        root = root * step if done == 1 else matmul(root, step)
+        # The first R is A times the square of root, so A's product with the first step is also half of T R T.
+        half = matmul(step, r) if times_a and done == 1 else None
+        if half is not None:
+            root = half / torch.where(root == 0, 1, root)
+        else:
+            root = root * step if done == 1 else matmul(root, step)
         if done < iterations:
-            r = _Sandwich.apply(step, r)
+            r = _Sandwich.apply(step, r) if half is None else matmul(half, step)
             square = _Square.apply(r)
     return root

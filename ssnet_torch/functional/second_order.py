@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssnet_torch.functional.newton_schulz import inverse_sqrt, wide_enough
 from ssnet_torch.functional.normalize import safe_rsqrt
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.precision import full_precision
 from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt, widest
 from ssnet_torch.functional.symmetric import gram, upper, upper_congruence
 from ssnet_torch.kernels.second_order_max import outer_max
@@ -138,4 +138,4 @@ def second_order_sqrt(x: Tensor, mask: Tensor | None = None, *, iterations: int 
             x, spectral_sqrt(g, divided=True) if iterations is None else inverse_sqrt(g, iterations)
         )
     a = gram(wide)
-    return upper(spectral_sqrt(a) if iterations is None else matmul(a, inverse_sqrt(a, iterations))).to(x.dtype)
+    return upper(spectral_sqrt(a) if iterations is None else inverse_sqrt(a, iterations, times_a=True)).to(x.dtype)
