@@ -8,7 +8,7 @@ import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -17,13 +17,33 @@ import torch
 class Case:
     """One piece of work, done by us and by each alternative.
 
-    ``agree(ours, theirs)`` raises unless two results are the same answer; it runs before any timing.
+    Attributes:
+        agree: Called with our result and an alternative's, it raises unless they are the same answer.
+        note: Says why, if there is no alternative or it does not compute the same thing.
+        forward: Our forward pass alone, if the work has a backward pass too.
+        rounds: How many turns each contender gets. With 0, the call that measures its memory is the one timed.
+        budget: The least seconds of calls in a turn.
+        warm_up: Whether a first call comes before those that count.
+        memory: Whether the work is done in this process, so that its memory can be measured.
     """
 
     name: str
     ours: Callable[[], Any]
-    alternatives: dict[str, Callable[[], Any]]
-    agree: Callable[[Any, Any], None]
+    alternatives: dict[str, Callable[[], Any]] = dataclasses.field(default_factory=dict)
+    agree: Callable[[Any, Any], None] = torch.testing.assert_close
+    note: str = ""
+    forward: Callable[[], Any] | None = None
+    rounds: int = 3
+    budget: float = 0.3
+    warm_up: bool = True
+    memory: bool = True
+
+
+class Lazy(NamedTuple):
+    """A case whose inputs are made only if it is run. ``build`` is given the name."""
+
+    name: str
+    build: Callable[[str], Case]
 
 
 @dataclasses.dataclass
@@ -61,18 +81,33 @@ def peak_memory(work: Callable[[], Any], device: torch.device) -> int:
     return _resident("VmHWM") - before
 
 
-def measure(case: Case, device: torch.device, budget: float = 0.3, rounds: int = 3) -> dict[str, Timing]:
-    """Median times, ours first. Contenders take turns, so that a drift in the machine's speed falls on all alike."""
-    contenders = {"ours": case.ours, **case.alternatives}
-    first = {name: _timed(work, device) for name, work in contenders.items()}
+def _watched(work: Callable[[], Any], device: torch.device) -> tuple[Any, float, int]:
+    """A call's result, seconds and peak memory."""
+    outcome = []
+    peak = peak_memory(lambda: outcome.extend(_timed(work, device)), device)
+    return *outcome, peak
+
+
+def measure(case: Case, device: torch.device) -> dict[str, Timing]:
+    """Median times of ``"ours"``, ``"forward"`` if the case has it, and each alternative.
+
+    Contenders take turns, so that a drift in the machine's speed falls on all alike.
+    """
+    contenders = {"ours": case.ours, **({"forward": case.forward} if case.forward else {}), **case.alternatives}
+    first = {name: _timed(work, device)[1] for name, work in contenders.items() if case.warm_up}
+    # Searching all of the compiler's objects for garbage at each call would take longer than many cases do.
+    gc.collect()
+    gc.freeze()
+    watched = {name: _watched(work, device) for name, work in contenders.items()}
+    gc.unfreeze()
     for name in case.alternatives:
-        case.agree(first["ours"][0], first[name][0])
+        case.agree(watched["ours"][0], watched[name][0])
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(1, rounds + 1):
+    for turn in range(1, case.rounds + 1):
         for name, work in contenders.items():
-            while len(times[name]) < turn or sum(times[name]) < turn * budget:
+            while len(times[name]) < turn or sum(times[name]) < turn * case.budget:
                 times[name].append(_timed(work, device)[1])
     return {
-        name: Timing(first[name][1], statistics.median(times[name]), peak_memory(work, device))
-        for name, work in contenders.items()
+        name: Timing(first.get(name, seconds), statistics.median(times[name] or [seconds]), peak)
+        for name, (_, seconds, peak) in watched.items()
     }
