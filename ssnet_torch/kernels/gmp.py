@@ -45,24 +45,37 @@ def _groups(bins: Tensor, sizes: Tensor, host_sizes: Tensor) -> Iterator[tuple[T
 
 
 def _blocks(codes: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
-    """A group's float64 codes, a few regions at a time, so that on the CPU they stay in the cache."""
-    step = max(1, (2**17 if codes.is_cpu else 2**26) // (rows.shape[1] * codes.shape[1]))
+    """A group's float64 codes, some regions at a time, which bounds the memory."""
+    step = max(1, 2**26 // (rows.shape[1] * codes.shape[1]))
     for start in range(0, len(rows), step):
         part = slice(start, start + step)
         yield part, torch.embedding(codes, rows[part]).double()
 
 
+def _loop(name: str, codes: Tensor, rows: Tensor, *others: Tensor) -> None:
+    from ssnet_torch.kernels import gmp_numba, threads
+
+    threads.parallel_for(getattr(gmp_numba, name), len(rows), *(x.detach().numpy() for x in (codes, rows, *others)))
+
+
 def _gram(codes: Tensor, rows: Tensor) -> Tensor:
     gram = codes.new_empty(*rows.shape, rows.shape[1], dtype=torch.float64)
     if codes.is_cpu:
-        from ssnet_torch.kernels.gmp_numba import fill_grams
-        from ssnet_torch.kernels.threads import parallel_for
-
-        parallel_for(fill_grams, len(rows), codes.detach().numpy(), rows.numpy(), gram.numpy())
-        return gram
-    for part, block in _blocks(codes, rows):
-        torch.bmm(block, block.mT, out=gram[part])
+        _loop("fill_grams", codes, rows, gram)
+    else:
+        for part, block in _blocks(codes, rows):
+            torch.bmm(block, block.mT, out=gram[part])
     return gram
+
+
+def _add_mixtures(codes: Tensor, rows: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
+    """``out[rows] += left @ right @ codes[rows]``."""
+    if codes.is_cpu:
+        _loop("add_mixtures", codes, rows, left, right, out)
+    else:
+        for part, block in _blocks(codes, rows):
+            update = (left[part] @ (right[part] @ block)).to(codes.dtype)
+            out.index_add_(0, rows[part].flatten(), update.flatten(0, 1))
 
 
 @torch.library.custom_op("ssnet_torch::gmp_weights", mutates_args=())
@@ -115,9 +128,7 @@ def gmp_weights_backward(
         # The gradient of K, made symmetric, is u p' + p u' - (K u) w' - w (K u)': of rank four.
         p = mask.double() - gram_w - lambda1 * w
         left, right = torch.stack([u, p, -gram_u, -w], dim=-1), torch.stack([p, u, w, gram_u], dim=-2)
-        for part, block in _blocks(codes, rows):
-            update = (left[part] @ (right[part] @ block)).to(codes.dtype)
-            grad_codes.view_as(codes).index_add_(0, rows[part].flatten(), update.flatten(0, 1))
+        _add_mixtures(codes, rows, left, right, grad_codes.view_as(codes))
         if needs_xy:
             pull = (u[:, :, None] * w[:, None] + w[:, :, None] * u[:, None]) * near * (lambda2 / (2 * sigma**2))
             update = (pull[..., None] * (xy[rows][:, :, None] - xy[rows][:, None]).sign()).sum(2)

@@ -1,4 +1,4 @@
-"""The Gram matrices of regions on the CPU, formed from the codes where they lie."""
+"""The Gram matrices of regions on the CPU, and their gradient, from the codes where they lie."""
 
 from typing import Any
 
@@ -37,3 +37,22 @@ def fill_grams(start: int, stop: int, codes: np.ndarray, rows: np.ndarray, out: 
                 for p in range(min(4, n - i)):
                     for q in range(min(4, n - j)):
                         out[region, i + p, j + q] = out[region, j + q, i + p] = (s0, s1, s2, s3)[p][q]
+
+
+@jit
+def add_mixtures(
+    start: int, stop: int, codes: np.ndarray, rows: np.ndarray, left: np.ndarray, right: np.ndarray, out: np.ndarray
+) -> None:
+    """``out[rows] += left @ right @ codes[rows]``, for ``(G, n, 4)`` and ``(G, 4, n)`` factors."""
+    mixed = np.empty((4, codes.shape[1]))
+    for region in range(start, stop):
+        mixed[:] = 0
+        for i, row in enumerate(rows[region]):
+            for k in range(4):
+                factor = right[region, k, i]
+                for c in range(codes.shape[1]):
+                    mixed[k, c] += factor * codes[row, c]
+        for i, row in enumerate(rows[region]):
+            f0, f1, f2, f3 = left[region, i, 0], left[region, i, 1], left[region, i, 2], left[region, i, 3]
+            for c in range(codes.shape[1]):
+                out[row, c] += f0 * mixed[0, c] + f1 * mixed[1, c] + f2 * mixed[2, c] + f3 * mixed[3, c]

@@ -11,6 +11,18 @@ def test_opcheck(device):
     torch.library.opcheck(gmp_weights, (codes, xy, torch.randint(-1, 3, (2, 9), device=device), 3, 1.0, 0.1, 1.0))
 
 
+def test_the_products_that_a_gpu_uses_equal_the_cpus_loops(monkeypatch):
+    codes, xy, region = torch.randn(2, 60, 37, requires_grad=True), torch.rand(2, 60, 2), torch.randint(-1, 5, (2, 60))
+
+    def both_ways():
+        weights = gmp_weights(codes, xy, region, 5, 1.0, 0.1, 1.0)[0]
+        return weights, torch.autograd.grad(weights.square().sum(), codes)[0]
+
+    looped = both_ways()
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    torch.testing.assert_close(both_ways(), looped, rtol=1e-5, atol=1e-9)
+
+
 def test_one_large_region_does_not_pad_the_small_ones():
     sizes = torch.tensor([500, 499] + [3] * 1000 + [2] * 10)
     assert list(_spans(sizes, spare=1000)) == [(0, 2, 500), (2, 1012, 3)]
