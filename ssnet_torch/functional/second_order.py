@@ -112,7 +112,7 @@ def second_order_log(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Te
     triangles = second_order_log1p(x, mask, eps=eps)
     index = torch.arange(x.shape[2], device=x.device)
     diagonal = index * (2 * x.shape[2] - index + 1) // 2
-    return triangles.index_add(1, diagonal, triangles.new_full((x.shape[0], x.shape[2]), math.log(eps)))
+    return triangles.index_add_(1, diagonal, triangles.new_full((x.shape[0], x.shape[2]), math.log(eps)))
 
 
 @full_precision
