@@ -16,16 +16,16 @@ from ssnet_torch.functional.images import resize
 from ssnet_torch.kernels.dense_sift import grid_length
 from tests.reference.vlfeat_sift import LIBRARY, VLFeatSIFT
 
-HEIGHT, WIDTH, STEP = 240, 320, 4
+STEP = 4
 
 
 def _case(images: torch.Tensor, bin_size: int) -> Case:
-    grey = rgb_to_grayscale(images)
+    grey, (height, width) = rgb_to_grayscale(images), images.shape[2:]
     kornia = DenseSIFTDescriptor(spatial_bin_size=bin_size, stride=STEP, padding=0, rootsift=False)
     kornia.to(images.device).requires_grad_(False)
     alternatives = {"kornia": lambda: kornia(grey)}
     if LIBRARY and images.is_cpu:
-        filters = [VLFeatSIFT(HEIGHT, WIDTH, STEP, bin_size) for _ in grey]
+        filters = [VLFeatSIFT(height, width, STEP, bin_size) for _ in grey]
         alternatives["VLFeat, flat window"] = lambda: [f(x[0].numpy())[0] for f, x in zip(filters, grey, strict=True)]
 
     def agree(ours: torch.Tensor, theirs: torch.Tensor | list) -> None:
@@ -33,18 +33,19 @@ def _case(images: torch.Tensor, bin_size: int) -> Case:
             theirs, least = torch.stack([torch.from_numpy(values) for values in theirs]), 0.99
         else:
             # kornia's cells are half as wide and have no window, and it puts the orientation first.
-            rows, columns = (grid_length(side, STEP, bin_size) for side in (HEIGHT, WIDTH))
+            rows, columns = (grid_length(side, STEP, bin_size) for side in (height, width))
             theirs = theirs[..., :rows, :columns].unflatten(1, (8, 16)).permute(0, 3, 4, 2, 1).reshape(ours.shape)
             least = 0.85
         assert (ours * theirs).sum(-1).mean() > least
 
-    name = f"dense SIFT, B={len(images)}, {WIDTH} x {HEIGHT}, step {STEP}, bin {bin_size}"
+    name = f"dense SIFT, B={len(images)}, {width} x {height}, step {STEP}, bin {bin_size}"
     return Case(name, lambda: dense_sift(images, STEP, bin_size).values, alternatives, agree)
 
 
 def cases(device: torch.device) -> Iterator[Case]:
     photos = [torch.tensor(photo()).permute(2, 0, 1) for photo in (skimage.data.coffee, skimage.data.chelsea)]
-    images = resize(photos * 4, (HEIGHT, WIDTH)).contiguous().to(device)
+    images = resize(photos * 4, (240, 320)).contiguous().to(device)
     yield _case(images[:1], 4)
     yield _case(images, 4)
     yield _case(images, 8)
+    yield _case(resize(photos * 2, (333, 517)).contiguous().to(device), 6)

@@ -53,7 +53,7 @@ def cases(device):
         "padded solve, compiled": functools.partial(_padded, solve_blocks=torch.compile(_solve_blocks, dynamic=True)),
     }
     agree = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
-    for batch, side, channels, per_side in [(32, 14, 256, 5), (32, 28, 256, 10), (4, 70, 512, 10)]:
+    for batch, side, channels, per_side in [(32, 14, 256, 5), (5, 23, 131, 7), (4, 70, 512, 10)]:
         xy, region = (x.to(device) for x in _superpixel_like(batch, side, per_side))
         codes = torch.nn.functional.normalize(torch.randn(batch, side**2, channels, device=device), dim=2)
         for backward in (False, True):

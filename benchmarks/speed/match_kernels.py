@@ -60,9 +60,11 @@ def cases(device):
         intersections["scikit-learn"], chi2s["scikit-learn"] = _sklearn_intersection, _sklearn_chi2
     for shape in [(512, 512, 10_752), (37, 1500, 1001)]:
         yield _case("Intersection kernel", shape, device, intersection_kernel, intersections)
-    yield _case("Chi-squared kernel", (256, 256, 4096), device, chi2_kernel, chi2s)
+    for shape in [(256, 256, 4096), (53, 301, 777)]:
+        yield _case("Chi-squared kernel", shape, device, chi2_kernel, chi2s)
     ours, *theirs = (
         functools.partial(_with_backward, k) for k in (intersection_kernel, _cdist, _broadcast_intersection)
     )
     alternatives = dict(zip(["torch.cdist", "compiled broadcast"], theirs, strict=True))
-    yield _case("Intersection kernel, with backward", (32, 256, 10_752), device, ours, alternatives)
+    for shape in [(32, 256, 10_752), (53, 301, 777)]:
+        yield _case("Intersection kernel, with backward", shape, device, ours, alternatives)

@@ -1,7 +1,8 @@
-"""Superpixels and saliency. The other packages run on the CPU, with the images shared out over torch's threads."""
+"""Superpixels and saliency. The other packages run on the CPU, with the images shared out over threads."""
 
 import functools
 import importlib.util
+import os
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
@@ -22,9 +23,8 @@ def crops(size: tuple[int, int], count: int = 32) -> Tensor:
     return torch.stack([RandomResizedCrop(size, scale=(0.4, 1))(photos[i % 3]) for i in range(count)])
 
 
-def on_threads(segment: Callable[[np.ndarray], np.ndarray], images: np.ndarray) -> list[np.ndarray]:
-    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        return list(pool.map(segment, images))
+def on_threads(pool: ThreadPoolExecutor, segment: Callable, images: np.ndarray) -> Callable[[], list[np.ndarray]]:
+    return lambda: list(pool.map(segment, images))
 
 
 def fast_slic(image: np.ndarray, count: int) -> np.ndarray:
@@ -44,21 +44,41 @@ def as_even_in_colour(images: np.ndarray, ours: Tensor, theirs: list[np.ndarray]
     assert np.mean([*map(explained, images, ours.cpu().numpy())]) > np.mean([*map(explained, images, theirs)]) - 0.02
 
 
-def relax(weights: Tensor, seeds: Tensor) -> Tensor:
+def relax_once(weights: Tensor, distance: Tensor) -> Tensor:
+    return distance.minimum(weights.maximum(distance[:, None]).amin(2))
+
+
+def relax(weights: Tensor, seeds: Tensor, once: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     distance = torch.where(seeds, 0, torch.inf)
-    while not torch.equal(step := distance.minimum(weights.maximum(distance[:, None]).amin(2)), distance):
+    while not torch.equal(step := once(weights, distance), distance):
         distance = step
     return distance
 
 
+def bottleneck_case(batch: int, nodes: int, device: torch.device) -> Case:
+    """Random points, each joined to its ten or so nearest, with seeds along two sides."""
+    points = torch.rand(batch, nodes, 2, device=device)
+    weights, seeds = (points[:, None] - points[:, :, None]).norm(dim=3), (points < 0.1).any(2)
+    weights = weights.masked_fill(weights > 2 / nodes**0.5, torch.inf)
+    steps = {"eager": relax_once, "compiled": torch.compile(relax_once, dynamic=False)}
+    return Case(
+        f"Bottleneck distance, {batch} x {nodes} nodes",
+        lambda: bottleneck_distance(weights, seeds),
+        {f"min-max relaxation, {way}": functools.partial(relax, weights, seeds, once) for way, once in steps.items()},
+        torch.testing.assert_close,
+    )
+
+
 def cases(device: torch.device) -> Iterator[Case]:
+    # Against a GPU, they get every core.
+    pool = ThreadPoolExecutor(torch.get_num_threads() if device.type == "cpu" else os.cpu_count())
     for size, count in ((224, 224), 100), ((128, 128), 25), ((375, 500), 400):
         pixels = crops(size)
         images, arrays = (pixels / 255).to(device), pixels.permute(0, 2, 3, 1).contiguous().numpy()
         peer = functools.partial(segmentation.slic, n_segments=count)
-        alternatives = {"scikit-image": functools.partial(on_threads, peer, arrays / np.float32(255))}
+        alternatives = {"scikit-image": on_threads(pool, peer, arrays / np.float32(255))}
         if importlib.util.find_spec("fast_slic"):
-            alternatives["fast-slic"] = functools.partial(on_threads, functools.partial(fast_slic, count=count), arrays)
+            alternatives["fast-slic"] = on_threads(pool, functools.partial(fast_slic, count=count), arrays)
         name = f"SLIC, 32 x {size[0]} x {size[1]}, {count} segments"
         yield Case(
             name, functools.partial(slic, images, count), alternatives, functools.partial(as_even_in_colour, arrays)
@@ -74,12 +94,5 @@ def cases(device: torch.device) -> Iterator[Case]:
         lambda ours, theirs: np.testing.assert_array_less(np.abs(ours.cpu().numpy() - theirs).mean(), 1e-2),
     )
 
-    points = torch.rand(32, 100, 2, device=device)
-    weights, seeds = (points[:, None] - points[:, :, None]).norm(dim=3), (points < 0.1).any(2)
-    weights = weights.masked_fill(weights > 0.2, torch.inf)
-    yield Case(
-        "Bottleneck distance, 32 x 100 nodes",
-        lambda: bottleneck_distance(weights, seeds),
-        {"min-max relaxation in torch": lambda: relax(weights, seeds)},
-        torch.testing.assert_close,
-    )
+    yield bottleneck_case(32, 100, device)
+    yield bottleneck_case(7, 413, device)

@@ -1,5 +1,6 @@
-"""Exact search of descriptors on disk, against flat searches that hold them all in memory."""
+"""Exact search of descriptors on disk or on the device, against flat searches that hold them all in memory."""
 
+import functools
 import tempfile
 from pathlib import Path
 
@@ -9,14 +10,14 @@ from benchmarks.timing import Case
 from ssnet_torch.retrieval.search import exact_search
 from ssnet_torch.retrieval.store import Rows
 
-COUNT, WIDTH, TOP = 1_000_000, 512, 10
+TOP = 10
 
 
 def _faiss(descriptors):
     import faiss
 
     faiss.omp_set_num_threads(torch.get_num_threads())
-    index = faiss.IndexFlatL2(WIDTH)
+    index = faiss.IndexFlatL2(descriptors.shape[1])
     index.add(descriptors.numpy())
 
     def search(queries):
@@ -44,18 +45,26 @@ def _agree(ours, theirs):
     assert (ours[1].cpu() == theirs[1].cpu()).float().mean() > 0.99
 
 
-def cases(device):
-    descriptors = torch.randn(COUNT, WIDTH)
+def _cases(size, width, searches, device):
+    descriptors = torch.randn(size, width)
     descriptors /= torch.linalg.vector_norm(descriptors, dim=1, keepdim=True)
-    others = {"faiss-cpu IndexFlatL2": _faiss(descriptors), "one product": _brute_force(descriptors.to(device))}
+    resident = descriptors.to(device)
+    others = {"faiss-cpu IndexFlatL2": _faiss(descriptors), "one product": _brute_force(resident)}
     with tempfile.TemporaryDirectory() as folder:
-        rows = Rows(Path(folder, "descriptors"), (COUNT, WIDTH))
+        rows = Rows(Path(folder, "descriptors"), (size, width))
         descriptors.numpy().tofile(rows.path)
-        for count in (100, 1):
-            queries = torch.nn.functional.normalize(torch.randn(count, WIDTH, device=device))
+        for count, on_disk in searches:
+            queries = torch.nn.functional.normalize(torch.randn(count, width, device=device))
             yield Case(
-                f"Search, {count} x {COUNT:,} x {WIDTH}",
-                lambda queries=queries: exact_search(queries, rows, TOP),
+                f"Search, {count} x {size:,} x {width}, {'on disk' if on_disk else 'in memory'}",
+                functools.partial(exact_search, queries, rows if on_disk else resident, TOP),
                 {name: lambda search=search, queries=queries: search(queries) for name, search in others.items()},
                 _agree,
             )
+
+
+def cases(device):
+    # A GPU would only wait for the disk.
+    on_disk = device.type == "cpu"
+    yield from _cases(1_000_000, 512, [(100, on_disk), (1, True), (1, False)], device)
+    yield from _cases(30_011, 1001, [(7, on_disk)], device)

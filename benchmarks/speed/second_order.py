@@ -1,5 +1,6 @@
-"""Second-order pooling against the broadcast maximum, a dense eigendecomposition and plain Newton-Schulz steps."""
+"""Second-order pooling against the broadcast maximum, dense eigendecompositions and plain Newton-Schulz steps."""
 
+import importlib.util
 from collections.abc import Callable, Iterator
 from functools import partial
 
@@ -38,8 +39,8 @@ class DenseLog(torch.autograd.Function):
         return vectors @ (loewner * (vectors.mT @ grad @ vectors)) @ vectors.mT
 
 
-def dense_log(x: Tensor, eps: float) -> Tensor:
-    return upper(DenseLog.apply(x.mT @ x / x.shape[1] + eps * torch.eye(x.shape[2], device=x.device)))
+def dense_log(x: Tensor, eps: float, logm: Pooling) -> Tensor:
+    return upper(logm(x.mT @ x / x.shape[1] + eps * torch.eye(x.shape[2], device=x.device)))
 
 
 def plain_sqrt(x: Tensor, iterations: int) -> Tensor:
@@ -80,6 +81,8 @@ def close(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> None:
 
 
 def training_case(name: str, x: Tensor, ours: Pooling, label: str, plain: Pooling, agree: Callable = close) -> Case:
+    # After eight compilations of one function, Dynamo would run it eagerly.
+    torch.compiler.reset()
     compiled = torch.compile(lambda x: plain(x), dynamic=False)
     alternatives = {f"{label}, eager": both_ways(plain, x), f"{label}, compiled": both_ways(compiled, x)}
     return Case(f"{name}, forward and backward, {size(x)}", both_ways(ours, x), alternatives, agree)
@@ -87,6 +90,11 @@ def training_case(name: str, x: Tensor, ours: Pooling, label: str, plain: Poolin
 
 def size(x: Tensor) -> str:
     return "B={} N={} C={}".format(*x.shape)
+
+
+def decaying(shape: tuple[int, int, int], device: torch.device) -> Tensor:
+    """Features whose singular values fall as a power law, as those of a CNN's do."""
+    return torch.randn(shape, device=device) * torch.arange(1, shape[2] + 1, device=device) ** -0.6
 
 
 def sqrt_case(x: Tensor, iterations: int, *, same_accuracy: bool) -> Case:
@@ -105,19 +113,27 @@ def sqrt_case(x: Tensor, iterations: int, *, same_accuracy: bool) -> Case:
     return training_case(name, x, ours, f"{steps} plain steps", plain, agree)
 
 
+def log_cases(x: Tensor, eps: float = 1e-2) -> Iterator[Case]:
+    logs = {"dense eigh": DenseLog.apply}
+    if importlib.util.find_spec("spd_learn"):
+        from spd_learn.functional import matrix_log
+
+        logs["spd-learn"] = matrix_log.apply
+    ours = partial(second_order_log, eps=eps)
+    others = {label: partial(dense_log, eps=eps, logm=logm) for label, logm in logs.items()}
+    for passes, work in {"forward": partial, "forward and backward": both_ways}.items():
+        alternatives = {label: work(other, x) for label, other in others.items()}
+        yield Case(f"matrix log, {passes}, {size(x)}", work(ours, x), alternatives, close)
+
+
 def cases(device: torch.device) -> Iterator[Case]:
     for shape in [(8, 80, 1000), (32, 49, 256), (3, 500, 130)]:
         x = torch.randn(shape, device=device)
         yield training_case("second-order max", x, second_order_max, "broadcast and amax", broadcast_max)
 
-    x = torch.randn(8, 80, 1000, device=device)
-    ours, dense = partial(second_order_log, eps=1e-2), partial(dense_log, eps=1e-2)
-    yield Case(f"matrix log, forward, {size(x)}", partial(ours, x), {"dense eigh": partial(dense, x)}, close)
-    name = f"matrix log, forward and backward, {size(x)}"
-    yield Case(name, both_ways(ours, x), {"dense eigh": both_ways(dense, x)}, close)
+    for shape in [(8, 80, 1000), (5, 37, 333)]:
+        yield from log_cases(torch.randn(shape, device=device))
 
-    # Singular values that fall as a power law, as those of a CNN's features do.
-    decay = torch.arange(1, 257, device=device) ** -0.6
-    yield sqrt_case(torch.randn(32, 49, 256, device=device) * decay, 5, same_accuracy=False)
-    for count in (49, 196, 300, 784):
-        yield sqrt_case(torch.randn(32, count, 256, device=device) * decay, 4, same_accuracy=True)
+    yield sqrt_case(decaying((32, 49, 256), device), 5, same_accuracy=False)
+    for shape in [(32, 49, 256), (32, 196, 256), (32, 784, 256), (7, 300, 171)]:
+        yield sqrt_case(decaying(shape, device), 4, same_accuracy=True)
