@@ -5,10 +5,15 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ssnet_torch.functional.codes import Partitions
 from ssnet_torch.functional.features import LocalFeatures
-from ssnet_torch.functional.normalize import l2_normalize, power_normalize
+from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt
+from ssnet_torch.functional.regions import pool_regions, quantize
 from ssnet_torch.nn.encoder import Encoder, Reduce
 from ssnet_torch.nn.pyramid import PyramidPool
+from ssnet_torch.nn.residual import ResidualEncoder
+
+_SALIENCY_STEPS = 4
 
 
 class PooledCodes(nn.Module):
@@ -18,11 +23,14 @@ class PooledCodes(nn.Module):
         encoder: Gives codes of width F.
         reduce: ``"mean"`` or ``"max"`` over a cell.
         alpha: The exponent of power normalisation.
+        intra: For Fisher vectors and VLAD, each codeword's terms are then divided by this power of their length, so
+            that 1 gives every codeword the same say.
         norm: ``"whole"`` scales the result to unit length. ``"levels"`` first gives each cell of a level one length,
             and each level too. ``"histogram"`` gives every cell the same sum of magnitudes, and the result a sum of 1.
         spatial_levels, angle_levels, color_levels: See :class:`PyramidPool`.
-        salient: If above 0, a last cell holds the features of at least the image's mean saliency, and this is its
-            weight.
+        bands: If above 1, a further level has this many horizontal bands, from the top down.
+        salient: If above 0, a last cell holds the salient features, and this is its weight. Features are pooled in
+            four steps of saliency, and each step counts as the sum of its features' squared saliencies.
 
     Example:
         >>> from ssnet_torch.functional.features import flatten_maps
@@ -37,16 +45,23 @@ class PooledCodes(nn.Module):
         *,
         reduce: Reduce = "mean",
         alpha: float = 1.0,
+        intra: float = 0.0,
         norm: str = "levels",
         spatial_levels: int | Sequence[int] = 1,
         angle_levels: int | Sequence[int] = 1,
         color_levels: int | Sequence[int] = 1,
+        bands: int = 1,
         salient: float = 0.0,
     ) -> None:
         super().__init__()
         if norm not in ("levels", "whole", "histogram"):
             raise ValueError(f"Unknown norm {norm!r}: choose 'levels', 'whole' or 'histogram'.")
-        self.encoder, self.alpha, self.norm, self.salient = encoder, alpha, norm, salient
+        if intra and not (0 < intra <= 1 and isinstance(encoder, ResidualEncoder)):
+            raise ValueError(f"intra must lie in [0, 1], and be 0 except for Fisher vectors and VLAD; got {intra}.")
+        if bands < 1:
+            raise ValueError(f"bands must be at least 1, which is the whole image; got {bands}.")
+        self.encoder, self.alpha, self.intra, self.norm = encoder, alpha, intra, norm
+        self.bands, self.salient = bands, salient
         self.pyramid = PyramidPool(
             encoder.out_features,
             spatial_levels=spatial_levels,
@@ -54,16 +69,24 @@ class PooledCodes(nn.Module):
             color_levels=color_levels,
             reduce=reduce,
         )
-        self.out_features = (self.pyramid.num_cells + bool(salient)) * encoder.out_features
+        self.out_features = (
+            self.pyramid.num_cells + (bands if bands > 1 else 0) + bool(salient)
+        ) * encoder.out_features
 
     def forward(self, features: LocalFeatures) -> Tensor:
         partitions = self.pyramid.partitions(features)
-        if self.salient:
-            partitions.append((_above_mean_saliency(features).long() - 1, 1))
-        cells = self.encoder.pool_partitions(features.values, partitions, self.pyramid.reduce)
-        cells = power_normalize(cells, self.alpha)
-        normalize = _l1_normalize if self.norm == "histogram" else l2_normalize
+        if self.bands > 1:
+            partitions.append((_steps(features.xy[..., 1], features.mask, self.bands), self.bands))
         counts = [count for _, count in partitions]
+        if self.salient:
+            cells, counts = self._pool_with_salient(features, partitions), [*counts, 1]
+        else:
+            cells = self.encoder.pool_partitions(features.values, partitions, self.pyramid.reduce)
+        cells = power_normalize(cells, self.alpha)
+        if self.intra:
+            terms = cells.unflatten(2, (-1, self.encoder.num_codewords, self.encoder.in_features))
+            cells = (terms * power_normalize(safe_rsqrt(terms.square().sum((2, 4), True)), self.intra)).flatten(2)
+        normalize = _l1_normalize if self.norm == "histogram" else l2_normalize
         weights = [count**-0.5 if self.norm == "levels" else 1.0 for count in counts]
         weights[-1] *= self.salient or 1
         levels = (cells if self.norm == "whole" else normalize(cells)).split(counts, dim=1)
@@ -71,8 +94,20 @@ class PooledCodes(nn.Module):
             torch.cat([weight * level for weight, level in zip(weights, levels, strict=True)], 1).flatten(1)
         )
 
+    def _pool_with_salient(self, features: LocalFeatures, partitions: Partitions) -> Tensor:
+        if features.weight is None:
+            raise ValueError("These features have no saliency: pass them through SalientFeatures first.")
+        # Steps, rather than a weight for each feature, let the encoders' own fast pooling do the work.
+        steps = _steps(features.weight, features.mask, _SALIENCY_STEPS)
+        partitions = [*partitions, (steps, _SALIENCY_STEPS)]
+        cells = self.encoder.pool_partitions(features.values, partitions, self.pyramid.reduce)
+        squares = torch.where(features.mask, features.weight, 0).to(cells.dtype).square()
+        shares = _l1_normalize(pool_regions(squares[..., None], steps, _SALIENCY_STEPS)[..., 0])
+        salient = (shares[..., None] * cells[:, -_SALIENCY_STEPS:]).sum(1, keepdim=True)
+        return torch.cat([cells[:, :-_SALIENCY_STEPS], salient], dim=1)
+
     def extra_repr(self) -> str:
-        return f"alpha={self.alpha}, norm={self.norm!r}, salient={self.salient}"
+        return f"alpha={self.alpha}, intra={self.intra}, norm={self.norm!r}, bands={self.bands}, salient={self.salient}"
 
 
 def _l1_normalize(x: Tensor) -> Tensor:
@@ -80,9 +115,5 @@ def _l1_normalize(x: Tensor) -> Tensor:
     return x / torch.where(total == 0, 1, total)
 
 
-def _above_mean_saliency(features: LocalFeatures) -> Tensor:
-    if features.weight is None:
-        raise ValueError("These features have no saliency: pass them through SalientFeatures first.")
-    # Sums of integers are exact, so padding cannot move the mean across a whole superpixel's saliency.
-    steps = torch.where(features.mask, 4096 * features.weight, 0).long()
-    return features.mask & (steps * features.mask.sum(1, keepdim=True) >= steps.sum(1, keepdim=True))
+def _steps(position: Tensor, mask: Tensor, count: int) -> Tensor:
+    return torch.where(mask, quantize(position, count), -1)

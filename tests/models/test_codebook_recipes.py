@@ -97,6 +97,13 @@ def test_each_stage_of_ssnet_sift_is_at_work(stage, photos):
     assert (first @ first.T - second @ second.T).abs().max() > 1e-4
 
 
+def test_an_image_and_its_mirror_image_have_one_fisher_vector(photos):
+    # At this width the grid is symmetric, with no column of patches on the axis.
+    pair = [photos[0][..., :73], photos[0][..., :73].flip(2)]
+    folded, plain = (fit(small("fisher_sift", bin_sizes=[2, 6], mirror=on), [photos])(pair) for on in (True, False))
+    assert folded[0] @ folded[1] > 0.98 and plain[0] @ plain[1] < 0.8
+
+
 def test_coordinate_coding_tells_where_a_pattern_is():
     images, _ = labelled(2)
     pair = [torch.cat(halves, dim=2) for halves in ((images[0], images[1]), (images[1], images[0]))]

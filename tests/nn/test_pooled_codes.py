@@ -5,6 +5,7 @@ from ssnet_torch.functional.features import LocalFeatures, flatten_maps
 from ssnet_torch.nn.assignment import HardAssignment
 from ssnet_torch.nn.patch_color import PatchColor
 from ssnet_torch.nn.pooled_codes import PooledCodes
+from ssnet_torch.nn.vlad import VLAD
 
 
 def features(device):
@@ -14,7 +15,7 @@ def features(device):
         "values": [[0.0], [0.0], [0.0], [1.0], [nan]],
         "xy": [[0.5, 0.5]] * 4 + [[nan, nan]],
         "mask": [True] * 4 + [False],
-        "weight": [0.0, 0.3, 0.7, 1.0, nan],
+        "weight": [0.0, 0.0, 0.8, 1.0, nan],
         "color": [[0.4, 0.4, 0.4], [1.0, 0.0, 0.0], [0.0, 1.0, 0.0], [0.0, 0.0, 1.0], [nan] * 3],
     }
     return LocalFeatures(**{name: torch.tensor([value], device=device) for name, value in fields.items()})
@@ -39,6 +40,41 @@ def test_the_image_and_its_salient_part_by_hand(settings, expected, device):
     torch.testing.assert_close(pool(features(device)).cpu(), torch.tensor([expected]))
     nothing = features(device).replace(mask=torch.zeros(1, 5, dtype=torch.bool, device=device))
     assert pool(nothing).tolist() == [[0] * pool.out_features]
+
+
+def test_salient_features_count_as_their_squares(device):
+    words = HardAssignment(1, 2, random_start=True)
+    words.codebook.centers.copy_(torch.tensor([[0.0], [1.0]]))
+    weight = torch.tensor([[0.3, 0.4, 0.0, 1.0, torch.nan]], device=device)
+    pooled = PooledCodes(words, norm="histogram", salient=1).to(device)(features(device).replace(weight=weight))
+    torch.testing.assert_close(2 * pooled[0, 2:].cpu(), torch.tensor([0.25, 1]) / 1.25)
+
+
+def test_bands_by_hand(device):
+    words = HardAssignment(1, 2, random_start=True)
+    words.codebook.centers.copy_(torch.tensor([[0.0], [1.0]]))
+    maps = torch.tensor([[[[0.0, 0], [0, 1], [1, 1]]]], device=device)
+    pool = PooledCodes(words, norm="histogram", bands=3).to(device)
+    assert pool.out_features == 8
+    torch.testing.assert_close(8 * pool(flatten_maps(maps)).cpu(), torch.tensor([[1.0, 1, 2, 0, 1, 1, 0, 2]]))
+
+
+@pytest.mark.parametrize(("intra", "lengths"), [(0, (1, 4)), (0.5, (1, 2)), (1, (1, 1))])
+def test_intra_normalisation_by_hand(intra, lengths, device):
+    """The residuals from the two codewords that are used have lengths of 5 and 20."""
+    words = VLAD(2, 3, random_start=True)
+    words.codebook.centers.data.copy_(torch.tensor([[0.0, 0], [100, 0], [0, 500]]))
+    maps = torch.tensor([[[[3.0, 100]], [[4, -20]]]], device=device, requires_grad=True)
+    pooled = PooledCodes(words, intra=intra).to(device)(flatten_maps(maps))
+    expected = torch.tensor([[0.6 * lengths[0], 0.8 * lengths[0], 0, -lengths[1], 0, 0]])
+    torch.testing.assert_close(pooled.cpu(), expected / expected.norm())
+    assert torch.autograd.grad(pooled.sum(), maps)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("settings", [{"intra": 0.5}, {"bands": 0}, {"norm": "other"}], ids=str)
+def test_bad_settings_are_named(settings):
+    with pytest.raises(ValueError, match=next(iter(settings))):
+        PooledCodes(HardAssignment(1, 2), **settings)
 
 
 def test_each_level_of_a_pyramid_has_the_same_length(device):

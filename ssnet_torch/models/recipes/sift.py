@@ -18,12 +18,16 @@ from ssnet_torch.nn.fisher import FisherVector
 from ssnet_torch.nn.match_kernels import Chi2Kernel
 from ssnet_torch.nn.patch_color import PatchColor
 from ssnet_torch.nn.pca import PCA
+from ssnet_torch.nn.places import FoldAcross, Thinning
 from ssnet_torch.nn.pooled_codes import PooledCodes
 from ssnet_torch.nn.ssnet import WeightedSecondOrder
 from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
+from ssnet_torch.nn.weighted_branches import WeightedBranches
 from ssnet_torch.nn.wiring import Branches, Chain, OnValues
 
 _NEIGHBORS = 5
+# Beside the Fisher vectors' 1. Most of the moments' length is the same in every image, so they need more.
+_PAIRS_WEIGHT, _MOMENTS_WEIGHT = 0.7, 2.2
 _NORMS = {"chi2": "histogram", "linear": "whole"}
 
 
@@ -32,17 +36,19 @@ def fisher_sift(
     step: int = 6,
     bin_sizes: Sequence[int] = (3, 6, 9),
     max_side: int = 320,
+    mirror: bool = True,
+    contrast: float = 0.1,
     reduce_to: int = 64,
     color: bool = True,
     coordinates: float = 0.1,
     num_codewords: int = 128,
-    spatial_levels: int | Sequence[int] = 1,
+    bands: int = 3,
     head: str = "ridge",
 ) -> Method:
     """The baseline: the improved Fisher vector of the features that ``ssnet_sift`` sees."""
-    features = DenseSIFT(step, bin_sizes, max_side=max_side)
+    features = DenseSIFT(step, bin_sizes, mirror=mirror, contrast=contrast, max_side=max_side)
     reduce = _reduce(features, reduce_to, color)
-    pool = _fisher(reduce.out_features, coordinates, num_codewords, spatial_levels=spatial_levels)
+    pool = _fisher(reduce.out_features, mirror, coordinates, num_codewords, bands=bands)
     return Method({"features": features, "reduce": reduce, "pool": pool}, partial(LinearHead, solver=head))
 
 
@@ -51,11 +57,13 @@ def ssnet_sift(
     step: int = 6,
     bin_sizes: Sequence[int] = (3, 6, 9),
     max_side: int = 320,
+    mirror: bool = True,
+    contrast: float = 0.1,
     reduce_to: int = 64,
     color: bool = True,
     coordinates: float = 0.1,
     num_codewords: int = 128,
-    spatial_levels: int | Sequence[int] = 2,
+    bands: int = 3,
     first_order: bool = True,
     superpixels: bool = True,
     num_segments: int = 100,
@@ -63,6 +71,7 @@ def ssnet_sift(
     saliency: bool = True,
     salient_weight: float = 0.7,
     num_words: int = 256,
+    word_stride: int = 3,
     gmp: bool = True,
     lambda1: float = 1.0,
     lambda2: float = 0.1,
@@ -72,16 +81,25 @@ def ssnet_sift(
     out_features: int | None = None,
     head: str = "ridge",
 ) -> Method:
-    """SSNet on dense SIFT: which words share a superpixel, beside Fisher vectors of the image and its salient part."""
-    sift = DenseSIFT(step, bin_sizes, max_side=max_side)
+    """SSNet on dense SIFT: which words share a superpixel, beside the features' second moments and Fisher vectors."""
+    sift = DenseSIFT(step, bin_sizes, mirror=mirror, contrast=contrast, max_side=max_side)
     regions = Superpixels(num_segments, slic=superpixels, saliency=saliency, backend=slic_backend)
     reduce = _reduce(sift, reduce_to, color)
-    words = OnValues(SoftAssignment(reduce.out_features, num_words, neighbors=min(_NEIGHBORS, num_words)))
+    width, salient = reduce.out_features, salient_weight if saliency else 0
+    fisher = _fisher(width, mirror, coordinates, num_codewords, bands=bands, salient=salient)
+    words = OnValues(SoftAssignment(width, num_words, neighbors=min(_NEIGHBORS, num_words)))
     settings: dict[str, Any] = {"gmp": gmp, "lambda1": lambda1, "lambda2": lambda2, "second_order": second_order}
-    pairs = Chain(words, WeightedSecondOrder(num_words, num_segments, singles=0, mode=mode, alpha=alpha, **settings))
-    salient = salient_weight if saliency else 0
-    fisher = _fisher(reduce.out_features, coordinates, num_codewords, spatial_levels=spatial_levels, salient=salient)
-    pool = Branches([fisher, pairs] if first_order else [pairs])
+    pairs = WeightedSecondOrder(num_words, num_segments, singles=0, mode=mode, alpha=alpha, **settings)
+    moments = WeightedSecondOrder(
+        width, num_segments, unit=False, singles=1, saliency_floor=0.25, gmp=False, mode="log", eps=0.01
+    )
+    pool = WeightedBranches(
+        [
+            *[(fisher, 1.0)] * first_order,
+            (Chain(Thinning(word_stride), words, pairs), _PAIRS_WEIGHT),
+            *[(Chain(*[FoldAcross()] * mirror, moments), _MOMENTS_WEIGHT)] * second_order,
+        ]
+    )
     stages = {"features": SalientFeatures(sift, regions), "reduce": reduce, "pool": pool}
     return Method(stages | compact(pool.out_features, out_features), partial(LinearHead, solver=head))
 
@@ -129,6 +147,7 @@ def _reduce(sift: DenseSIFT, width: int, color: bool) -> Chain:
     return Chain(OnValues(PCA(sift.out_features, width)), *[PatchColor(width)] * color)
 
 
-def _fisher(width: int, coordinates: float, num_codewords: int, **cells: Any) -> Chain:
+def _fisher(width: int, mirror: bool, coordinates: float, num_codewords: int, **cells: Any) -> Chain:
     place: list[nn.Module] = [CoordinateCoding(width, coordinates)] if coordinates else []
-    return Chain(*place, PooledCodes(FisherVector(width + 2 * len(place), num_codewords), alpha=0.5, **cells))
+    encoder = FisherVector(width + 2 * len(place), num_codewords)
+    return Chain(*[FoldAcross()] * mirror, *place, PooledCodes(encoder, alpha=0.5, intra=0.5, **cells))
