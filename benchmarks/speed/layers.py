@@ -81,6 +81,16 @@ def _placed(make: Callable, form: Callable | None = None, **options: Any) -> Row
     return Row("rows", make, form, lambda layer, x, features: layer(features.replace(values=x)), _features, **options)
 
 
+def _averaged(make: Callable) -> Row:
+    def call(layer: torch.nn.Module, x: Tensor, features: nn.LocalFeatures) -> Tensor:
+        return layer([features.replace(values=x)])
+
+    def made(channels: int) -> nn.Fittable:
+        return make([channels]).fit(torch.randn(200, channels))
+
+    return Row("rows", made, None, call, _features, replaces=lambda _, x, f: x.mean(1))
+
+
 def _by_region(make: Callable, **options: Any) -> Row:
     def call(layer: torch.nn.Module, x: Tensor, features: nn.LocalFeatures) -> Tensor:
         return layer(x, features.xy, features.region, REGIONS)
@@ -126,6 +136,8 @@ LAYERS = {
     "SuperpixelPool": _by_region(
         lambda _: nn.SuperpixelPool(), replaces=lambda _, x, f: pool_regions(x, f.region, REGIONS, reduce="mean")
     ),
+    "Averages": _averaged(nn.Averages),
+    "WholeImage": _averaged(nn.WholeImage),
     "GMPWeights": _by_region(lambda _: nn.GMPWeights()),
     "PyramidPool": _placed(nn.PyramidPool, plain.pyramid_pool),
     "PooledCodes": _placed(
@@ -202,7 +214,7 @@ def _case(row: Row, shape: tuple[int, ...], device: torch.device, name: str) -> 
     x = INPUTS[row.kind][0](*shape).to(device)
     layer = row.make(shape[2 if row.kind == "rows" else 1]).to(device).eval()
     # Fitting would leave layers with a random start as fast as they were, and the others need rows to spare.
-    if any(isinstance(part, nn.Fittable) and not part.random_start for part in layer.modules()):
+    if any(isinstance(part, nn.Fittable) and not (part.random_start or part.is_fitted) for part in layer.modules()):
         sample = INPUTS[row.kind][0](1, 8000, shape[2]).to(device)
         fit(layer, [_features(layer, sample) if row.given is _features else sample], progress=False)
     with torch.no_grad():

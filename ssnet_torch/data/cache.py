@@ -60,7 +60,7 @@ def _fingerprint(backbone: Backbone) -> str:
         probe = torch.randn(1, 3, backbone.usual_size, backbone.usual_size, generator=torch.Generator().manual_seed(0))
         with evaluating(backbone):
             tensors += backbone(probe.to(backbone.mean))
-    return _digest(f"{backbone}{backbone.layers}", *tensors)
+    return _digest(f"{backbone}{backbone.layers}{backbone.grid}", *tensors)
 
 
 class _MapCache:

@@ -36,6 +36,10 @@ class LocalFeatures:
         """A copy with some fields changed."""
         return dataclasses.replace(self, **changes)
 
+    def by_scale(self) -> Tensor:
+        """The ``(B, N)`` partition into scales, with -1 for padding."""
+        return torch.where(self.mask, 0 if self.scale is None else self.scale, -1)
+
     def tensors(self) -> dict[str, Tensor]:
         """The fields that are present, by name."""
         fields = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

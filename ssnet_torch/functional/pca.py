@@ -4,6 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+_LEAST_SPREAD = 0.3
+
+
+def channel_spread(rows: Tensor) -> Tensor:
+    """The ``(C,)`` standard deviations of ``(n, C)`` rows, raised to 0.3 of their median so that noise stays small.
+
+    Example:
+        >>> channel_spread(torch.tensor([[0.0, 0.0, 0.0], [0.0, 2.0, 100.0]]))
+        tensor([ 0.3000,  1.0000, 50.0000])
+    """
+    spread = rows.std(0, correction=0)
+    # Channels that are constant, but for rounding, say nothing of what is typical.
+    varying = spread[spread > 1e-5 * rows.abs().amax(0)]
+    return spread.clamp(min=_LEAST_SPREAD * varying.median()) if len(varying) else torch.ones_like(spread)
+
 
 def principal_components(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     """The leading eigenvectors of the second moment of ``(n, C)`` rows, through the smaller of the two Gram matrices.

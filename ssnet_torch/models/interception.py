@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ssnet_torch.functional.features import LocalFeatures
 from ssnet_torch.models.model import ImageModel
 from ssnet_torch.models.running import to_device_of
 from ssnet_torch.nn.backbone import Backbone
@@ -25,7 +26,7 @@ class Reached(Exception):
 def split_batch(module: nn.Module, batch: Any) -> tuple[Any, Tensor | None]:
     """Tell ``(inputs, labels)`` from inputs alone, which may be a list of images."""
     if isinstance(batch, list | tuple):
-        if len(batch) == 2 and (not isinstance(batch[1], Tensor) or batch[1].ndim <= 2):
+        if len(batch) == 2 and getattr(batch[1], "ndim", 1) <= 2 and not isinstance(batch[1], LocalFeatures):
             if any(isinstance(label, str) for label in batch[1]):
                 raise ValueError("Labels must be class indices, not names.")
             return batch[0], torch.as_tensor(batch[1])
@@ -47,11 +48,10 @@ def stopping_at(root: nn.Module, modules: Sequence[nn.Module]) -> Iterator[None]
         raise Reached({module: inputs})
 
     def stop_in_each(branches: Any, arguments: tuple[Any, ...]) -> None:
-        items = arguments[0] if isinstance(arguments[0], list) else arguments[:1] * len(branches)
         found: dict[nn.Module, tuple[Any, ...]] = {}
-        for branch, item in zip(branches, items, strict=True):
+        for branch in branches:
             if not set(modules).isdisjoint(branch.modules()):
-                found = _inputs_reached(branch, item) | found
+                found = _inputs_reached(branch, arguments[0]) | found
         if found:
             raise Reached(found)
 

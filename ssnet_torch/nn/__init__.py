@@ -2,6 +2,7 @@
 
 from ssnet_torch.functional.features import LocalFeatures
 from ssnet_torch.nn.assignment import HardAssignment, SoftAssignment
+from ssnet_torch.nn.averages import Averages, WholeImage
 from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.nn.channels import Channels
 from ssnet_torch.nn.cnn_features import CNNFeatures, LayerFeatures
@@ -37,6 +38,7 @@ __all__ = [
     "PCA",
     "SLIC",
     "VLAD",
+    "Averages",
     "Backbone",
     "CNNFeatures",
     "Channels",
@@ -79,4 +81,5 @@ __all__ = [
     "Superpixels",
     "VLADPool",
     "WeightedSecondOrder",
+    "WholeImage",
 ]

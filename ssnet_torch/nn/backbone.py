@@ -25,6 +25,7 @@ class Backbone(nn.Module):
         net: A timm or torchvision classifier, or any module that returns a map or a list of maps. Its
             ``pretrained_cfg``, if it has one, gives the ``mean``, ``std`` and ``input_size``; ImageNet's otherwise.
         layers: Stages (for a transformer, blocks), counted from 0 or back from -1.
+        grid: If given, a map with at least twice this many cells a side is averaged down towards it.
 
     Attributes:
         channels: C for each layer.
@@ -39,10 +40,10 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, layers: Sequence[int] = (-1,)) -> None:
+    def __init__(self, net: nn.Module, layers: Sequence[int] = (-1,), grid: int | None = None) -> None:
         super().__init__()
         config: dict[str, Any] = IMAGENET | getattr(net, "pretrained_cfg", {})
-        self.layers, self.family = tuple(layers), family(net)
+        self.layers, self.grid, self.family = tuple(layers), grid, family(net)
         own_size = getattr(net, "image_size", None) or getattr(getattr(net, "patch_embed", None), "img_size", None)
         self.usual_size: int = own_size if isinstance(own_size, int) else (own_size or config["input_size"])[-1]
         fixed = config.get("fixed_input_size", hasattr(net, "class_token"))
@@ -75,7 +76,11 @@ class Backbone(nn.Module):
         if self.multiple > 1:
             size = [max(1, round(side / self.multiple)) * self.multiple for side in x.shape[2:]]
             x = x if size == list(x.shape[2:]) else F.interpolate(x, size, mode="bilinear", antialias=True)
-        return read_maps(self.net, x, self.layers)
+        return [self._coarsen(map_) for map_ in read_maps(self.net, x, self.layers)]
+
+    def _coarsen(self, map_: Tensor) -> Tensor:
+        step = min(map_.shape[2:]) // self.grid if self.grid and map_.ndim == 4 else 1
+        return F.avg_pool2d(map_, step, ceil_mode=True) if step > 1 else map_
 
     @torch.inference_mode(False)
     @torch.enable_grad()

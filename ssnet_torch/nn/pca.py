@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.pca import principal_components
+from ssnet_torch.functional.pca import channel_spread, principal_components
 from ssnet_torch.functional.precision import matmul, widen
 from ssnet_torch.nn.fittable import Fittable
 
@@ -16,6 +16,8 @@ class PCA(Fittable):
         out_features: D, at most C.
         whiten: How far to even out the components' variances, from 0 (or False) to 1 (or True, unit variance).
         center: Whether to subtract the mean.
+        standardize: Whether to even out the channels' spreads first. Without it, a few huge channels, as ConvNeXt
+            has, drown the rest.
         trainable: Whether gradients go on to train the fitted values.
         random_start: Whether it is a random orthogonal projection until fitted, instead of an error.
         max_samples: The most rows that :func:`ssnet_torch.fit` gathers.
@@ -26,6 +28,8 @@ class PCA(Fittable):
         torch.Size([100, 3])
     """
 
+    spread: Tensor | None
+
     def __init__(
         self,
         in_features: int,
@@ -33,6 +37,7 @@ class PCA(Fittable):
         *,
         whiten: float = 0.0,
         center: bool = True,
+        standardize: bool = False,
         trainable: bool = True,
         random_start: bool = False,
         max_samples: int = 50_000,
@@ -43,10 +48,13 @@ class PCA(Fittable):
         self.in_features, self.out_features, self.whiten = in_features, out_features, float(whiten)
         self.weight = nn.Parameter(torch.zeros(out_features, in_features), trainable)
         self.mean = nn.Parameter(torch.zeros(in_features), trainable) if center else None
+        self.register_buffer("spread", torch.ones(in_features) if standardize else None)
         if random_start:
             nn.init.orthogonal_(self.weight)
 
     def _fit(self, rows: Tensor, generator: torch.Generator) -> None:
+        if self.spread is not None:
+            rows = rows / self.spread.copy_(channel_spread(rows))
         if self.mean is not None:
             self.mean.copy_(rows.mean(0))
             rows = rows - self.mean
@@ -60,10 +68,15 @@ class PCA(Fittable):
         if x.shape[-1] != self.in_features:
             raise ValueError(f"PCA expected {self.in_features} features, got input of shape {tuple(x.shape)}.")
         self.observe(x, mask)
-        x = widen(x) if self.mean is None else widen(x) - self.mean
-        if mask is not None:
-            x = torch.where(mask[..., None], x, 0)
-        return matmul(x, self.weight.T.to(x.dtype))
+        x = widen(x)
+        # The parameters are in standard units, where one learning rate suits all channels.
+        weight = (self.weight if self.spread is None else self.weight / widen(self.spread)).T.to(x.dtype)
+        if mask is not None and torch.is_grad_enabled():
+            x = torch.where(mask[..., None], x, 0)  # NaN in a masked row would reach the weight's gradient.
+        y = matmul(x, weight)
+        if self.mean is not None:
+            y = y - matmul(self.mean[None].to(x.dtype), self.weight.T.to(x.dtype))[0]
+        return y if mask is None else torch.where(mask[..., None], y, 0)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, whiten={self.whiten}"

@@ -1,5 +1,6 @@
 """Modules that connect stages into a recipe."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -27,13 +28,30 @@ class Chain(nn.Sequential):
         return next(stage.out_features for stage in reversed(self) if hasattr(stage, "out_features"))  # type: ignore
 
 
-class Branches(nn.ModuleList):
-    """Give each branch its own item of a list, or all the same input, and join their unit descriptors into one."""
+class Pick(nn.Module):
+    """Take one layer's ``LocalFeatures`` from a list."""
 
-    def __init__(self, branches: Sequence[nn.Module]) -> None:
+    def __init__(self, index: int) -> None:
+        super().__init__()
+        self.index = index
+
+    def forward(self, layers: list[LocalFeatures]) -> LocalFeatures:
+        return layers[self.index]
+
+
+class Branches(nn.ModuleList):
+    """Give all branches the same input, and join their unit descriptors into one.
+
+    Args:
+        branches: Modules that know their ``out_features``.
+        weights: The ratios of the parts' lengths; equal by default.
+    """
+
+    def __init__(self, branches: Sequence[nn.Module], weights: Sequence[float] | None = None) -> None:
         super().__init__(branches)
+        weights = weights or [1.0] * len(branches)
+        self.lengths = [weight / math.hypot(*weights) for weight in weights]
         self.out_features = sum(branch.out_features for branch in branches)  # type: ignore[misc]
 
     def forward(self, inputs: LocalFeatures | list[LocalFeatures]) -> Tensor:
-        items = inputs if isinstance(inputs, list) else [inputs] * len(self)
-        return torch.cat([branch(item) for branch, item in zip(self, items, strict=True)], dim=1) / len(self) ** 0.5
+        return torch.cat([length * branch(inputs) for branch, length in zip(self, self.lengths, strict=True)], dim=1)

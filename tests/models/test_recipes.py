@@ -47,6 +47,7 @@ def test_recipe_learns_saves_and_trains(recipe, settings, tmp_path, device):
         {"superpixels": False},
         {"saliency": False},
         {"gmp": False},
+        {"singles": 1},
         {"saliency_ratio": 0.5},
         {"slic_backend": "fast-slic"},
     ],
@@ -60,6 +61,32 @@ def test_each_stage_of_ssnet_is_at_work(change):
     other.load_state_dict(model.state_dict())
     images = F.interpolate(torch.rand(2, 3, 5, 5), 64, mode="bilinear")
     assert (model(images) - other(images)).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("switch", ["second_order", "whole_image", "standardize"])
+def test_ssnet_learns_without_a_part(switch):
+    images, labels = labelled(3, first=50)
+    whole, without = fitted("ssnet", SMALL), fitted("ssnet", SMALL | {switch: 0 if switch == "whole_image" else False})
+    assert (without(images).argmax(1) == labels).float().mean() > 0.85
+    a, b = (model.describe(images) for model in (whole, without))
+    assert (a @ a.T - b @ b.T).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize(("stages", "layers"), [(1, (-1,)), (2, (-2, -1)), (4, (-3, -2, -1))])
+def test_ssnet_reads_as_many_layers_as_there_are(stages, layers):
+    class Stages(nn.Conv2d):
+        def forward(self, x):
+            return [super().forward(x)] * stages
+
+    assert create_model("ssnet", Stages(3, 4, 32, 32)).backbone.layers == layers
+
+
+def test_fine_maps_are_averaged_down():
+    net, images = nn.Conv2d(3, 4, 8, 8), torch.rand(1, 3, 448, 448)
+    backbone = create_model("gap_matched", net).backbone
+    torch.testing.assert_close(backbone(images)[0], net(images).unfold(2, 2, 2).unfold(3, 2, 2).mean((4, 5)))
+    assert backbone(images[..., :224, :224])[0].shape[2:] == (28, 28)
+    assert create_model("gap_matched", net, scales=[896]).backbone(images)[0].shape[2:] == (56, 56)
 
 
 def test_gap_is_the_network_s_own_average_pooling():

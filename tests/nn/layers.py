@@ -13,7 +13,7 @@ import ssnet_torch
 from ssnet_torch import nn
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps, join_scales
 from ssnet_torch.functional.precision import widen
-from ssnet_torch.nn.scale_pools import ScaleAverage, ScalePyramids
+from ssnet_torch.nn.scale_pools import ScalePyramids
 from tests.functional.test_sparse_code import scikit_learn_codes
 from tests.reference import dense_sift, encoders, gmp, pyramid, ssnet
 from tests.reference.ssnet import unit
@@ -131,6 +131,22 @@ def passed_on(layer, x, mask):
     """The rows that count, from a stage that hands the others on as they are."""
     found = over_features(layer, x, mask)
     return torch.where(found.mask[..., None], widen(found.values), 0)
+
+
+def averages(pool, x):
+    roots = torch.stack([signed_root(x[:, ::k, ::k].mean((1, 2))) for k in (1, 2)])
+    return torch.cat([unit(part) for part in (roots - pool.mean.view(2, C)) / pool.spread.view(2, C)]) / 2**0.5
+
+
+def whole_image(pool, x):
+    first = averages(pool, x)
+    a, b, c = unit(pool.weight @ first)
+    second = torch.stack([a * a, 2**0.5 * a * b, 2**0.5 * a * c, b * b, 2**0.5 * b * c, c * c])
+    return torch.cat([first, second]) / 2**0.5
+
+
+def over_layers(pool, x, mask):
+    return over_scales(lambda features: pool([features]), x, mask)
 
 
 def over_scales(layer, x, mask):
@@ -352,11 +368,8 @@ LAYERS = POOLS | {
     "SecondOrder": wide_second_order("sqrt"),
     "SecondOrder-log": wide_second_order("log"),
     "PyramidPool": Case(lambda: nn.PyramidPool(C, spatial_levels=2, reduce="max"), quarters, rows, over_features),
-    "ScaleAverage": Case(
-        lambda: ScaleAverage(C, 2),
-        lambda pool, x: torch.cat([unit(signed_root(x[:, ::k, ::k].mean((1, 2)))) for k in (1, 2)]) / 2**0.5,
-        call=over_scales,
-    ),
+    "Averages": Case(lambda: nn.Averages([C], 2), averages, call=over_layers),
+    "WholeImage": Case(lambda: nn.WholeImage([C], 2, reduce_to=3), whole_image, call=over_layers),
     "ScalePyramids": Case(
         lambda: ScalePyramids(C, 2),
         lambda pool, x: torch.cat([histograms(x[:, ::k, ::k]) for k in (1, 2)]) / 2,

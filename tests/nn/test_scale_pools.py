@@ -1,10 +1,9 @@
-import pytest
 import torch
 from torch.testing import assert_close
 
 from ssnet_torch.functional import intersection_kernel
 from ssnet_torch.functional.features import flatten_maps, join_scales
-from ssnet_torch.nn.scale_pools import ScaleAverage, ScalePyramids
+from ssnet_torch.nn.scale_pools import ScalePyramids
 from tests.reference.pyramid import dspmk_gram
 
 
@@ -16,7 +15,6 @@ def test_intersections_are_the_mean_of_each_scales_kernel(device):
     assert_close(intersection_kernel(pyramids, pyramids).cpu(), sum(dspmk_gram(x, x) for x in scales).float() / 2)
 
 
-@pytest.mark.parametrize("kind", [ScaleAverage, ScalePyramids])
-def test_features_without_scales_are_one_scale(kind, device):
+def test_features_without_scales_are_one_scale(device):
     features = flatten_maps(torch.rand(2, 4, 3, 5, device=device))
-    assert_close(kind(4, 1)(features), kind(4, 1)(join_scales([features])))
+    assert_close(ScalePyramids(4, 1)(features), ScalePyramids(4, 1)(join_scales([features])))

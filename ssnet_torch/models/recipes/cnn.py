@@ -9,18 +9,24 @@ from torch import nn
 from ssnet_torch.models.heads import KernelHead, LinearHead
 from ssnet_torch.models.model import Method
 from ssnet_torch.models.pools import create_pool
+from ssnet_torch.nn.averages import Averages, WholeImage
 from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.nn.cnn_features import CNNFeatures, FeatureMaps, LayerFeatures
 from ssnet_torch.nn.match_kernels import IntersectionKernel
 from ssnet_torch.nn.pca import PCA
 from ssnet_torch.nn.readers import TooFewLayers
-from ssnet_torch.nn.scale_pools import ScaleAverage, ScalePyramids
+from ssnet_torch.nn.scale_pools import ScalePyramids
 from ssnet_torch.nn.sketch import Sketch
 from ssnet_torch.nn.ssnet import WeightedSecondOrder
 from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
-from ssnet_torch.nn.wiring import Branches, Chain, OnValues
+from ssnet_torch.nn.wiring import Branches, Chain, OnValues, Pick
 
 _CROP_SIZE = 96
+_SCALES = (224, 448)
+# Cells finer than this many pixels of the largest scale cost more and add nothing.
+_CELL = 16
+# The last layer is much like the whole image's averages, so the two share one layer's weight.
+_LAST_LAYER = 0.6
 
 
 def ssnet(
@@ -28,7 +34,8 @@ def ssnet(
     *,
     scales: Sequence[int] | None = None,
     layers: Sequence[int] | None = None,
-    reduce_to: int = 192,
+    standardize: bool = True,
+    reduce_to: int = 128,
     superpixels: bool = True,
     num_segments: int = 64,
     slic_backend: str = "native",
@@ -45,29 +52,44 @@ def ssnet(
     mode: str = "sqrt",
     iterations: int | None = 4,
     alpha: float = 0.75,
+    whole_image: float = 0.6,
     out_features: int | None = None,
     head: str = "ridge",
 ) -> Method:
-    """SSNet on each of the backbone's last two stages, with the settings that measure best."""
+    """SSNet on each of the backbone's last three stages, with the settings that measure best."""
     maps = _ssnet_maps(network, scales or ([_CROP_SIZE] if crops else None), layers)
     regions = Superpixels(num_segments, slic=superpixels, saliency=saliency, backend=slic_backend)
     weighting = {"gmp": gmp, "lambda1": lambda1, "lambda2": lambda2, "saliency_floor": saliency_floor}
     pooling = {"second_order": second_order, "mode": mode, "iterations": iterations, "alpha": alpha}
     settings: dict[str, Any] = weighting | pooling | {"singles": singles, "coordinates": coordinates}
+    channels, scale_count = maps.backbone.channels, len(maps.scales)
 
-    def branch(channels: int) -> Chain:
-        width = min(channels, reduce_to)
-        return Chain(OnValues(PCA(channels, width)), WeightedSecondOrder(width, num_segments, **settings))
+    def branch(layer: int) -> Chain:
+        reduce = PCA(channels[layer], min(channels[layer], reduce_to), standardize=standardize)
+        return Chain(Pick(layer), OnValues(reduce), WeightedSecondOrder(reduce.out_features, num_segments, **settings))
 
-    pool = Branches([branch(channels) for channels in maps.backbone.channels])
+    branches: list[nn.Module] = [branch(layer) for layer in range(len(channels))]
+    weights = [1.0] * (len(channels) - 1) + [_LAST_LAYER]
+    if whole_image:
+        whole = partial(WholeImage, reduce_to=reduce_to) if second_order else Averages
+        branches.append(whole(channels, scale_count, standardize=standardize))
+        weights.append(whole_image)
+    pool = Branches(branches, weights)
     features = SalientFeatures(maps, regions, saliency_ratio, int(max(maps.scales)) if crops else None)
     stages = {"features": features, "pool": pool}
     return Method(stages | compact(pool.out_features, out_features), partial(LinearHead, solver=head))
 
 
-def gap(network: nn.Module, *, scales: Sequence[int] | None = None, alpha: float = 0.5, head: str = "ridge") -> Method:
+def gap(
+    network: nn.Module,
+    *,
+    scales: Sequence[int] | None = None,
+    standardize: bool = True,
+    alpha: float = 0.5,
+    head: str = "ridge",
+) -> Method:
     """The usual baseline: average pooling of the last map, at the backbone's usual size."""
-    return _average(LayerFeatures(Backbone(network), scales), alpha, head)
+    return _average(LayerFeatures(Backbone(network), scales), standardize, alpha, head)
 
 
 def gap_matched(
@@ -75,11 +97,12 @@ def gap_matched(
     *,
     scales: Sequence[int] | None = None,
     layers: Sequence[int] | None = None,
+    standardize: bool = True,
     alpha: float = 0.5,
     head: str = "ridge",
 ) -> Method:
     """The fair baseline: average pooling of each of the maps that ``ssnet`` sees, concatenated."""
-    return _average(_ssnet_maps(network, scales, layers), alpha, head)
+    return _average(_ssnet_maps(network, scales, layers), standardize, alpha, head)
 
 
 def dspmk(
@@ -117,20 +140,24 @@ def compact(width: int, out_features: int | None) -> dict[str, nn.Module]:
     return {} if out_features is None or out_features >= width else {"sketch": Sketch(width, out_features)}
 
 
-def backbone_at(network: nn.Module, layers: Sequence[int] | None, preferred: Sequence[int]) -> Backbone:
-    """The network at ``layers``; by default at the preferred ones, or at its last if it has too few."""
+def backbone_at(
+    network: nn.Module, layers: Sequence[int] | None, preferred: Sequence[int], grid: int | None = None
+) -> Backbone:
+    """The network at ``layers``; by default at those of the preferred ones that it has, or else at its last."""
     try:
-        return Backbone(network, layers or preferred)
+        return Backbone(network, layers or preferred or (-1,), grid)
     except TooFewLayers:
-        return Backbone(network, layers or (-1,))
+        if layers or not preferred:
+            raise
+        return backbone_at(network, None, preferred[1:], grid)
 
 
 def _ssnet_maps(network: nn.Module, scales: Sequence[int] | None, layers: Sequence[int] | None) -> LayerFeatures:
-    """By default the last two stages at 224 and 448 pixels, or as much of that as the backbone offers."""
-    backbone = backbone_at(network, layers, preferred=(-2, -1))
-    return LayerFeatures(backbone, scales or (None if backbone.fixed_size else (224, 448)))
+    """By default the last three stages at 224 and 448 pixels, or as much of that as the backbone offers."""
+    backbone = backbone_at(network, layers, (-3, -2, -1), grid=max(*_SCALES, *scales or ()) // _CELL)
+    return LayerFeatures(backbone, scales or (None if backbone.fixed_size else _SCALES))
 
 
-def _average(maps: LayerFeatures, alpha: float, head: str) -> Method:
-    pool = Branches([ScaleAverage(channels, len(maps.scales), alpha) for channels in maps.backbone.channels])
+def _average(maps: LayerFeatures, standardize: bool, alpha: float, head: str) -> Method:
+    pool = Averages(maps.backbone.channels, len(maps.scales), alpha, standardize)
     return Method({"features": maps, "pool": pool}, partial(LinearHead, solver=head))

@@ -22,7 +22,6 @@ from ssnet_torch.nn.places import FoldAcross, Thinning
 from ssnet_torch.nn.pooled_codes import PooledCodes
 from ssnet_torch.nn.ssnet import WeightedSecondOrder
 from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
-from ssnet_torch.nn.weighted_branches import WeightedBranches
 from ssnet_torch.nn.wiring import Branches, Chain, OnValues
 
 _NEIGHBORS = 5
@@ -93,13 +92,12 @@ def ssnet_sift(
     moments = WeightedSecondOrder(
         width, num_segments, unit=False, singles=1, saliency_floor=0.25, gmp=False, mode="log", eps=0.01
     )
-    pool = WeightedBranches(
-        [
-            *[(fisher, 1.0)] * first_order,
-            (Chain(Thinning(word_stride), words, pairs), _PAIRS_WEIGHT),
-            *[(Chain(*[FoldAcross()] * mirror, moments), _MOMENTS_WEIGHT)] * second_order,
-        ]
-    )
+    parts = [
+        *[(fisher, 1.0)] * first_order,
+        (Chain(Thinning(word_stride), words, pairs), _PAIRS_WEIGHT),
+        *[(Chain(*[FoldAcross()] * mirror, moments), _MOMENTS_WEIGHT)] * second_order,
+    ]
+    pool = Branches(*zip(*parts, strict=True))
     stages = {"features": SalientFeatures(sift, regions), "reduce": reduce, "pool": pool}
     return Method(stages | compact(pool.out_features, out_features), partial(LinearHead, solver=head))
 
