@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from ssnet_torch.functional.images import Images
 from ssnet_torch.models.atomic import atomic_path
 from ssnet_torch.models.running import evaluating
 from ssnet_torch.nn.backbone import Backbone
@@ -28,9 +29,9 @@ def default_folder() -> Path:
 
 @contextlib.contextmanager
 def cached_features(model: nn.Module, folder: str | os.PathLike[str] | bool = True) -> Iterator[None]:
-    """Within this block, the model's backbone keeps its maps on disk whenever it runs in eval mode without gradients.
+    """Within this block, a recipe's backbone keeps its maps on disk whenever it runs in eval mode without gradients.
 
-    An entry is named by the backbone's weights and the pixels that it is given, so a changed image, weight or setting
+    An entry is named by the backbone's weights and the image's pixels and scale, so a changed image, weight or setting
     never meets a stale one. The cache holds ``$SSNET_CACHE_GB`` gigabytes, 20 by default.
 
     Args:
@@ -70,21 +71,22 @@ class _MapCache:
         with contextlib.suppress(OSError):
             self.room = self._make_room(float(os.environ.get("SSNET_CACHE_GB", 20)) * 1e9)
 
-    def __call__(self, compute: Callable[[Tensor], list[Tensor]], x: Tensor) -> list[Tensor]:
-        kind = x.device.type
-        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        names = [_digest(f"{self.fingerprint}{kind}{precision}", image) for image in x.cpu()]
+    def __call__(
+        self, compute: Callable[[Images], list[Tensor]], images: Images, size: tuple[int, int]
+    ) -> list[Tensor]:
+        if len(images) == 0:
+            return compute(images)
+        device = images[0].device
+        precision = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
+        names = [_digest(f"{self.fingerprint}{device.type}{precision}{size}", image) for image in images]
         paths = [self.folder / name[:2] / (name + _SUFFIX) for name in names]
-        found = [self._read(path, x.device) for path in paths]
+        found = [self._read(path, device) for path in paths]
         missing = [index for index, maps in enumerate(found) if not maps]
-        if len(missing) == len(x):
-            computed = compute(x)
-        elif missing:
-            computed = compute(x[missing])
+        computed = compute([images[index] for index in missing]) if missing else []
         for row, index in enumerate(missing):
             found[index] = [maps[row] for maps in computed]
             self._write(paths[index], found[index])
-        return [torch.stack(maps) for maps in zip(*found, strict=True)] if found else computed
+        return [torch.stack(maps) for maps in zip(*found, strict=True)]
 
     def _read(self, path: Path, device: torch.device) -> list[Tensor]:
         try:

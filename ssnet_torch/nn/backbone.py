@@ -8,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssnet_torch.functional.images import Images
 from ssnet_torch.nn.readers import family, read_maps
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
 
-MapCache = Callable[[Callable[[Tensor], list[Tensor]], Tensor], list[Tensor]]
+# From what computes the maps, the images, and the size that they are stretched to, to the maps.
+MapCache = Callable[[Callable[[Images], list[Tensor]], Images, tuple[int, int]], list[Tensor]]
 
 
 class Backbone(nn.Module):
@@ -64,11 +66,6 @@ class Backbone(nn.Module):
         return torch.addcmul(-self.mean / self.std, images, 1 / self.std).to(self.mean.dtype)
 
     def forward(self, x: Tensor) -> list[Tensor]:
-        if self.cache is not None and not self.training and not torch.is_grad_enabled():
-            return self.cache(self._maps, x)
-        return self._maps(x)
-
-    def _maps(self, x: Tensor) -> list[Tensor]:
         # Convolutions are faster with channels last. But a user's own code may rely on the usual layout, and
         # gradients in another layout than their weights' slow DDP down.
         last = self.family != "own" and not torch.is_grad_enabled()
@@ -94,7 +91,7 @@ class Backbone(nn.Module):
             self.net.eval()
             for parameter in frozen:
                 parameter.requires_grad_(parameter.is_floating_point())
-            maps = self._maps(self.mean.new_zeros(1, getattr(self.net, "in_chans", 3), *[self.usual_size] * 2))
+            maps = self.forward(self.mean.new_zeros(1, getattr(self.net, "in_chans", 3), *[self.usual_size] * 2))
         finally:
             for hook in hooks:
                 hook.remove()

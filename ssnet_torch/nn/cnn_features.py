@@ -62,7 +62,7 @@ class CNNFeatures(nn.Module):
         if self.max_side:
             features = at_own_size(self._own_size, images, self.max_side, _MIN_SIDE)
         else:
-            features = join_scales([self._cells(resize(images, (int(side), int(side)))) for side in self.scales])
+            features = join_scales([self._cells(images, (int(side), int(side))) for side in self.scales])
         if self.reduce is None:
             return features
         count, cells = features.values.shape[1], self.window**2
@@ -73,10 +73,10 @@ class CNNFeatures(nn.Module):
     def _own_size(self, images: Tensor) -> LocalFeatures:
         height, width = images.shape[-2:]
         sizes = [(max(_MIN_SIDE, round(height * f)), max(_MIN_SIDE, round(width * f))) for f in self.scales]
-        return join_scales([self._cells(resize(images, size)) for size in sizes])
+        return join_scales([self._cells(images, size) for size in sizes])
 
-    def _cells(self, images: Tensor) -> LocalFeatures:
-        maps = _join_layers(_run(self.backbone, images))
+    def _cells(self, images: Images, size: tuple[int, int]) -> LocalFeatures:
+        maps = _join_layers(_run(self.backbone, images, size))
         return flatten_maps(maps) if self.window == 1 else _windows(maps, self.window)
 
 
@@ -94,7 +94,7 @@ class LayerFeatures(nn.Module):
         self.backbone, self.scales = backbone, _checked(backbone, scales, max_side=None)
 
     def forward(self, images: Images) -> list[LocalFeatures]:
-        scales = [_run(self.backbone, resize(images, (int(side), int(side)))) for side in self.scales]
+        scales = [_run(self.backbone, images, (int(side), int(side))) for side in self.scales]
         return [join_scales([flatten_maps(maps) for maps in layer]) for layer in zip(*scales, strict=True)]
 
 
@@ -106,7 +106,7 @@ class FeatureMaps(nn.Module):
         self.backbone, self.size = backbone, int(_checked(backbone, size and [size], max_side=None)[0])  # type: ignore[arg-type]
 
     def forward(self, images: Images) -> Tensor:
-        return _join_layers(_run(self.backbone, resize(images, (self.size, self.size))))
+        return _join_layers(_run(self.backbone, images, (self.size, self.size)))
 
 
 def _checked(backbone: Backbone, scales: Sequence[float] | None, max_side: int | None) -> tuple[float, ...]:
@@ -120,13 +120,19 @@ def _checked(backbone: Backbone, scales: Sequence[float] | None, max_side: int |
     return scales
 
 
-def _run(backbone: Backbone, images: Tensor) -> list[Tensor]:
-    """Each layer's maps, of images in [0, 1]."""
-    images = backbone.normalize(images).contiguous()
-    step = max(1, _PASS_PIXELS.get(images.device.type, _PASS_PIXELS["cuda"]) // (images.shape[2] * images.shape[3]))
-    if backbone.training or torch.is_grad_enabled() or torch.compiler.is_compiling() or len(images) <= step:
-        return [widen(maps) for maps in backbone(images)]
-    return [widen(torch.cat(layer)) for layer in zip(*map(backbone, images.split(step)), strict=True)]
+def _run(backbone: Backbone, images: Images, size: tuple[int, int]) -> list[Tensor]:
+    """Each layer's maps, of images stretched to ``size``."""
+    frozen = not (backbone.training or torch.is_grad_enabled() or torch.compiler.is_compiling())
+
+    def compute(images: Images) -> list[Tensor]:
+        x = backbone.normalize(resize(images, size)).contiguous()
+        step = max(1, _PASS_PIXELS.get(x.device.type, _PASS_PIXELS["cuda"]) // (size[0] * size[1]))
+        if not frozen or len(x) <= step:
+            return backbone(x)
+        return [torch.cat(layer) for layer in zip(*map(backbone, x.split(step)), strict=True)]
+
+    maps = backbone.cache(compute, images, size) if frozen and backbone.cache is not None else compute(images)
+    return [widen(layer) for layer in maps]
 
 
 def _join_layers(maps: list[Tensor]) -> Tensor:

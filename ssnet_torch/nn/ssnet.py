@@ -120,12 +120,14 @@ class WeightedSecondOrder(nn.Module):
         rows, xy, shares, mask = (torch.cat(column, dim=1) for column in zip(*parts, strict=True))
         if self.coordinates:
             # The constant channel lets the matrix hold the mean too. Rows with no content stay empty.
-            place = F.pad(2 * xy - 1, (0, 1), value=0.5) * (rows != 0).any(2, keepdim=True)
+            place = F.pad(2 * xy - 1, (0, 1), value=0.5) * (rows.detach().norm(dim=2, keepdim=True) != 0)
             rows = torch.cat([rows, self.coordinates * place.to(rows.dtype)], dim=2)
         shares = shares[..., None].to(rows.dtype)
         if self.second_order is None:
             return l2_normalize((shares * rows).sum(1))
-        return self.second_order(torch.where(shares > 0, shares, 1).sqrt() * (shares != 0) * rows, mask)
+        rows = torch.where(shares > 0, shares, 1).sqrt() * (shares != 0) * rows
+        # Rows that do not count are zero by now, and only a maximum would notice them.
+        return self.second_order(rows, mask if self.second_order.mode == "max" else None)
 
 
 def _shares(weights: Tensor) -> Tensor:
