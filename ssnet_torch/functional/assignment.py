@@ -4,7 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.codes import check_rows, expand_codes, masked, nan_unless_finite
+from ssnet_torch.functional.checks import check_rows
+from ssnet_torch.functional.codes import expand_codes
+from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.precision import full_precision, matmul
 from ssnet_torch.kernels.nearest import nearest
 

@@ -1,35 +1,17 @@
-"""What the encoders share: their checks, and codes that are held as a few ``(index, value)`` pairs for each row."""
+"""Pool over several partitions at once, and codes that are held as a few ``(index, value)`` pairs for each row."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.regions import region_sizes
+from ssnet_torch.functional.masks import masked, nan_unless_finite
+from ssnet_torch.functional.regions import pool_regions, region_sizes
 
 Partitions = Sequence[tuple[Tensor, int]]
 """Pairs of ``(B, N)`` int64 regions, with -1 for rows left out, and the number of regions."""
-
-
-def check_rows(x: Tensor, width: int, mask: Tensor | None = None) -> None:
-    """Raise unless ``x`` is ``(B, N, width)`` floats and ``mask`` is ``(B, N)`` bool."""
-    if x.ndim != 3 or x.shape[2] != width or not x.is_floating_point():
-        raise ValueError(f"Expected float features of shape (B, N, {width}), got {x.dtype} {tuple(x.shape)}.")
-    if mask is not None and (mask.dtype != torch.bool or mask.shape != x.shape[:2]):
-        raise ValueError(f"Expected a bool mask of shape {tuple(x.shape[:2])}, got {mask.dtype} {tuple(mask.shape)}.")
-
-
-def masked(rows: Tensor, mask: Tensor | None) -> Tensor:
-    """``(B, N, C)`` rows, with zeros outside the mask."""
-    return rows if mask is None else torch.where(mask[..., None], rows, 0)
-
-
-def nan_unless_finite(rows: Tensor) -> Tensor:
-    """``(..., 1)``: zero for finite rows and NaN for the others, to add where choosing codewords would hide NaN."""
-    total = rows.detach().sum(-1, keepdim=True)
-    # Inductor would fold a product with zero away.
-    return torch.where(total.isfinite(), torch.zeros_like(total), torch.nan)
 
 
 def whole_images(x: Tensor, mask: Tensor | None) -> Partitions:
@@ -45,6 +27,11 @@ def covered(partitions: Partitions) -> Tensor:
 def joined_sizes(partitions: Partitions) -> Tensor:
     """``(B, R)`` int64: the rows in each region, with partitions joined along R."""
     return torch.cat([region_sizes(region, count) for region, count in partitions], dim=1)
+
+
+def pool_partitions(x: Tensor, partitions: Partitions, reduce: Literal["sum", "mean", "max"]) -> Tensor:
+    """``(B, R, C)``: :func:`pool_regions` of ``(B, N, C)`` rows, with partitions joined along R."""
+    return torch.cat([pool_regions(x, region, count, reduce=reduce) for region, count in partitions], dim=1)
 
 
 def expand_codes(index: Tensor, values: Tensor, num_codewords: int, mask: Tensor | None = None) -> Tensor:

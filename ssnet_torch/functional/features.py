@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ssnet_torch.functional.checks import check_mask
+from ssnet_torch.functional.masks import masked
+
 
 @dataclasses.dataclass(kw_only=True)
 class LocalFeatures:
@@ -61,18 +64,14 @@ def flatten_maps(maps: Tensor, mask: Tensor | None = None) -> LocalFeatures:
     """
     if maps.ndim != 4:
         raise ValueError(f"Expected maps of shape (B, C, H, W), got {tuple(maps.shape)}.")
+    check_mask(mask, maps[:, 0].shape)
+    values = masked(maps.flatten(2).mT, None if mask is None else mask.flatten(1))
     if mask is None:
         mask = torch.ones_like(maps[:, 0], dtype=torch.bool)
-    elif mask.dtype != torch.bool or mask.shape != maps[:, 0].shape:
-        raise ValueError(
-            f"Expected a bool mask of shape {tuple(maps[:, 0].shape)}, got {mask.dtype} {tuple(mask.shape)}."
-        )
-    else:
-        maps = torch.where(mask[:, None], maps, 0)
     dtype = torch.promote_types(maps.dtype, torch.float32)
     x, y = _centres(mask.any(1), dtype), _centres(mask.any(2), dtype)
     xy = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
-    return LocalFeatures(values=maps.flatten(2).mT, xy=xy.flatten(1, 2), mask=mask.flatten(1))
+    return LocalFeatures(values=values, xy=xy.flatten(1, 2), mask=mask.flatten(1))
 
 
 def _centres(used: Tensor, dtype: torch.dtype) -> Tensor:

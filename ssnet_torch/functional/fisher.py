@@ -5,7 +5,8 @@ import math
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.codes import Partitions, check_rows, joined_sizes, whole_images
+from ssnet_torch.functional.checks import check_rows
+from ssnet_torch.functional.codes import Partitions, joined_sizes, whole_images
 from ssnet_torch.functional.mixture import NEGLIGIBLE, mixture_statistics
 from ssnet_torch.functional.precision import full_precision
 

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ssnet_torch.functional.checks import check_mask
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.precision import full_precision
 from ssnet_torch.functional.regions import check_partition
 from ssnet_torch.kernels import gmp as operator
@@ -105,13 +107,8 @@ def _solve_ridge(rows: Tensor, target: Tensor, ridge: float) -> Tensor:
 
 def _rows(x: Tensor, mask: Tensor | None) -> Tensor:
     """Rows in float64, since a Gram matrix squares the condition number, with the masked ones at zero."""
-    if mask is not None:
-        if mask.dtype != torch.bool or mask.shape != x.shape[:-1]:
-            raise ValueError(
-                f"Expected a bool mask of shape {tuple(x.shape[:-1])}, got {mask.dtype} {tuple(mask.shape)}."
-            )
-        x = torch.where(mask[..., None], x, 0)
-    return where_float64_works(x).double()
+    check_mask(mask, x.shape[:-1])
+    return where_float64_works(masked(x, mask)).double()
 
 
 def _check(codes: Tensor, xy: Tensor, lambda1: float, lambda2: float, sigma: float) -> None:

@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.assignment import nearest_codewords
-from ssnet_torch.functional.codes import check_rows, expand_codes, masked, nan_unless_finite
+from ssnet_torch.functional.checks import check_rows
+from ssnet_torch.functional.codes import expand_codes
+from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.normalize import safe_rsqrt
 from ssnet_torch.functional.precision import full_precision, matmul
 from ssnet_torch.functional.spectral import widest

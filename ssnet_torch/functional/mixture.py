@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.codes import Partitions, covered, masked, nan_unless_finite
+from ssnet_torch.functional.codes import Partitions, covered
+from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.precision import full_precision, matmul
 from ssnet_torch.kernels.mixture import sparse_statistics
 

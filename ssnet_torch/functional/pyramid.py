@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.precision import matmul, widen
 
 
@@ -38,7 +39,7 @@ def feature_pyramid(features: LocalFeatures, levels: int = 3) -> Tensor:
         torch.Size([2, 168])
     """
     side = finest_side(levels)
-    values = torch.where(features.mask[..., None], widen(features.values), 0)
+    values = masked(widen(features.values), features.mask)
     xy = torch.where(features.mask[..., None], features.xy.to(values.dtype), 1)
     across, down = _shares(xy, _extent(xy, features.scale), side).unbind(2)
     area = (down[..., :, None] * across[..., None, :]).flatten(2)

@@ -5,6 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.precision import full_precision
 
 
@@ -65,7 +66,7 @@ def pool_regions(
     slot = slots.gather(1, region + 1).flatten()
     pooled = x.new_zeros(slots.numel(), channels)
     if reduce == "max":
-        rows = torch.where(region[..., None] >= 0, x, 0).flatten(0, 1)
+        rows = masked(x, region >= 0).flatten(0, 1)
         pooled = pooled.scatter_reduce(0, slot[:, None].expand_as(rows), rows, "amax", include_self=False)
     else:
         pooled = pooled.index_add(0, slot, x.flatten(0, 1))

@@ -9,6 +9,8 @@ import math
 import torch
 from torch import Tensor
 
+from ssnet_torch.functional.checks import check_mask
+from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.newton_schulz import inverse_sqrt, wide_enough
 from ssnet_torch.functional.normalize import safe_rsqrt
 from ssnet_torch.functional.precision import full_precision
@@ -21,12 +23,8 @@ def _rows(x: Tensor, mask: Tensor | None) -> Tensor:
     """Checked features, with zeros where masked and at least one row for each image."""
     if x.ndim != 3 or x.shape[2] == 0 or not x.is_floating_point():
         raise ValueError(f"Expected float features of shape (B, N, C) with C > 0, got {x.dtype} {tuple(x.shape)}.")
-    if mask is not None:
-        if mask.dtype != torch.bool or mask.shape != x.shape[:2]:
-            raise ValueError(
-                f"Expected a bool mask of shape {tuple(x.shape[:2])}, got {mask.dtype} {tuple(mask.shape)}."
-            )
-        x = torch.where(mask[..., None], x, 0)
+    check_mask(mask, x.shape[:2])
+    x = masked(x, mask)
     return x.sum(1, keepdim=True) if x.shape[1] == 0 else x
 
 
@@ -39,12 +37,12 @@ def _count(rows: Tensor, mask: Tensor | None) -> Tensor:
 def _factor(x: Tensor, mask: Tensor | None) -> Tensor:
     """The ``(B, N, C)`` X whose ``X.T @ X`` is the mean outer product of the rows that count."""
     x = _rows(x, mask)
-    return x * (_count(x, mask).rsqrt() * _nan_unless_finite(x))
+    return x * (_count(x, mask).rsqrt() * _one_if_finite(x))
 
 
-def _nan_unless_finite(x: Tensor) -> Tensor:
+def _one_if_finite(x: Tensor) -> Tensor:
     """``(B, 1, 1)``: one for an image whose features are finite, and NaN for the others."""
-    return torch.where(x.detach().sum((1, 2), keepdim=True).isfinite(), 1, torch.nan).to(x.dtype)
+    return 1 + nan_unless_finite(x.detach().sum(1, keepdim=True))
 
 
 @full_precision
@@ -88,7 +86,7 @@ def second_order_max(x: Tensor, mask: Tensor | None = None) -> Tensor:
         # A zero row would beat negative products. A copy of a row that counts changes nothing.
         counted = mask.to(torch.uint8).argmax(1)[:, None, None].expand(-1, 1, x.shape[2])
         x = torch.where(mask[..., None], x, x.gather(1, counted))
-    return outer_max(x * _nan_unless_finite(x))[0]
+    return outer_max(x * _one_if_finite(x))[0]
 
 
 @full_precision

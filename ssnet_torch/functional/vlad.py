@@ -5,7 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.assignment import nearest_codewords
-from ssnet_torch.functional.codes import Partitions, check_rows, covered, masked, nan_unless_finite, whole_images
+from ssnet_torch.functional.checks import check_rows
+from ssnet_torch.functional.codes import Partitions, covered, whole_images
+from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.mixture import mixture_statistics
 from ssnet_torch.functional.precision import full_precision
 

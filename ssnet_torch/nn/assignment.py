@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.assignment import check_neighbors, hard_pairs, soft_assign, soft_pairs
-from ssnet_torch.functional.codes import Partitions, covered, joined_sizes, masked, nan_unless_finite
-from ssnet_torch.functional.regions import pool_regions
+from ssnet_torch.functional.codes import Partitions, covered, joined_sizes, pool_partitions
+from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.nn.encoder import Reduce, SparseEncoder
 from ssnet_torch.nn.kmeans import KMeans
 
@@ -78,10 +78,9 @@ class SoftAssignment(SparseEncoder):
         pooled = nan_unless_finite(x.flatten(1))[..., None].expand(-1, sizes.shape[1], self.out_features)
         # A few rows at a time keep the dense codes in the CPU's cache, and bound them on a GPU.
         step = max(1, 2 ** (20 if x.is_cpu else 24) // self.out_features)
-        how: Any = "max" if reduce == "max" else "sum"
         for start in range(0, x.shape[1], step):
             rows = slice(start, start + step)
-            codes = self._encode(x[:, rows], None)
-            part = torch.cat([pool_regions(codes, region[:, rows], size, reduce=how) for region, size in partitions], 1)
+            codes, parts = self._encode(x[:, rows], None), [(region[:, rows], count) for region, count in partitions]
+            part = pool_partitions(codes, parts, "max" if reduce == "max" else "sum")
             pooled = torch.maximum(pooled, part) if reduce == "max" else pooled + part / sizes.clamp(min=1)
         return pooled

@@ -3,8 +3,10 @@
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.codes import masked, whole_images
+from ssnet_torch.functional.checks import check_maps
+from ssnet_torch.functional.codes import whole_images
 from ssnet_torch.functional.features import flatten_maps
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.nn.encoder import Encoder
@@ -22,8 +24,7 @@ class CodebookPool(nn.Module):
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
         """Unit-length ``(B, F)`` from ``(B, C, H, W)`` maps and an optional ``(B, H, W)`` mask."""
-        if maps.ndim != 4 or maps.shape[1] != self.in_channels:
-            raise ValueError(f"Expected maps of shape (B, {self.in_channels}, H, W), got {tuple(maps.shape)}.")
+        check_maps(self, maps, self.in_channels)
         cells = flatten_maps(widen(maps), mask)
         x = self.reduce(_standardize(cells.values, cells.mask), cells.mask)
         pooled = self.encoder.pool_partitions(x, whole_images(x, cells.mask))[:, 0]

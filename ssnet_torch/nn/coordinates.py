@@ -3,9 +3,10 @@
 import torch
 from torch import nn
 
-from ssnet_torch.functional.codes import check_rows, masked
+from ssnet_torch.functional.checks import check_rows
 from ssnet_torch.functional.coordinates import append_coordinates
 from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.masks import masked
 
 
 class CoordinateCoding(nn.Module):

@@ -4,12 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssnet_torch.functional.codes import check_rows
+from ssnet_torch.functional.checks import check_rows, check_width
 from ssnet_torch.functional.dictionary import learn_dictionary
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.functional.sparse_code import sparse_code
 from ssnet_torch.nn.fittable import Fittable
-from ssnet_torch.nn.kmeans import check_width, initial_codewords
+from ssnet_torch.nn.kmeans import initial_codewords
 
 
 class Dictionary(Fittable):

@@ -4,7 +4,9 @@ from typing import Any, Literal
 
 from torch import Tensor, nn
 
-from ssnet_torch.functional.codes import Partitions, check_rows, covered, expand_codes, masked, pool_codes
+from ssnet_torch.functional.checks import check_reduce, check_rows
+from ssnet_torch.functional.codes import Partitions, covered, expand_codes, pool_codes
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.functional.regions import check_partition
 
@@ -31,8 +33,7 @@ class Encoder(nn.Module):
     def pool_partitions(self, x: Tensor, partitions: Partitions, reduce: Reduce = "mean") -> Tensor:
         """:meth:`pool` over each ``(region, num_regions)``, joined along R. The features are encoded once."""
         check_rows(x, self.in_features)
-        if reduce not in ("mean", "max"):
-            raise ValueError(f"reduce must be 'mean' or 'max', got {reduce!r}.")
+        check_reduce(reduce)
         if not partitions:
             raise ValueError("Expected at least one partition: a pair of regions and their number.")
         for region, _ in partitions:

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.codes import masked
+from ssnet_torch.functional.checks import check_width
 from ssnet_torch.functional.gmm import gaussian_mixture
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.mixture import log_densities, posteriors
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.nn.fittable import Fittable
-from ssnet_torch.nn.kmeans import check_width, initial_codewords
+from ssnet_torch.nn.kmeans import initial_codewords
 
 
 class GaussianMixture(Fittable):

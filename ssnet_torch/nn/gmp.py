@@ -2,6 +2,7 @@
 
 from torch import Tensor, nn
 
+from ssnet_torch.functional.checks import check_maps
 from ssnet_torch.functional.features import flatten_maps
 from ssnet_torch.functional.gmp import generalized_max_pool, gmp_weights
 from ssnet_torch.functional.normalize import l2_normalize, safe_rsqrt
@@ -44,9 +45,8 @@ class GeneralizedMaxPool(nn.Module):
         self.ridge = ridge
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
+        check_maps(self, maps, self.in_channels)
         features = flatten_maps(widen(maps), mask)
-        if maps.shape[1] != self.in_channels:
-            raise ValueError(f"Expected maps with {self.in_channels} channels, got shape {tuple(maps.shape)}.")
         energy = features.values.square().sum((1, 2)) / features.mask.sum(1).clamp(min=1)
         return l2_normalize(generalized_max_pool(features.values * safe_rsqrt(energy)[:, None, None], ridge=self.ridge))
 

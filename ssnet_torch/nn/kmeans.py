@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.assignment import nearest_codewords
+from ssnet_torch.functional.checks import check_width
 from ssnet_torch.functional.kmeans import kmeans, reconstruction_sigma
 from ssnet_torch.nn.fittable import Fittable
 
@@ -68,9 +69,3 @@ def initial_codewords(in_features: int, num_codewords: int, random: bool) -> Ten
         raise ValueError(f"A codebook needs a feature and a codeword at least, got {in_features} and {num_codewords}.")
     shape = (num_codewords, in_features)
     return torch.randn(shape) * min(1.0, 2 * in_features**-0.5) if random else torch.zeros(shape)
-
-
-def check_width(codebook: nn.Module, rows: Tensor, width: int) -> None:
-    """Raise unless rows have the width that a codebook was built for."""
-    if rows.shape[-1] != width:
-        raise ValueError(f"{type(codebook).__name__} expected {width} features, got shape {tuple(rows.shape)}.")

@@ -3,8 +3,9 @@
 import torch
 from torch import nn
 
-from ssnet_torch.functional.codes import check_rows, masked
+from ssnet_torch.functional.checks import check_rows
 from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.partitions import opponent_colors
 
 

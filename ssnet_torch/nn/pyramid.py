@@ -7,13 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssnet_torch.functional.checks import check_maps, check_reduce, check_width
+from ssnet_torch.functional.codes import pool_partitions
 from ssnet_torch.functional.features import LocalFeatures
 from ssnet_torch.functional.match_kernels import intersection_kernel
 from ssnet_torch.functional.normalize import power_normalize
 from ssnet_torch.functional.partitions import angle_partition, color_partitions, spatial_partition
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.functional.pyramid import finest_side, spatial_pyramid, stack_levels
-from ssnet_torch.functional.regions import pool_regions
 from ssnet_torch.nn.fittable import Fittable
 
 # Prototypes are stored as logarithms over this factor. An Adam step of 1e-3 then changes an entry by about 1%.
@@ -37,7 +38,7 @@ class SpatialPyramidPool(nn.Module):
         self.out_features = in_channels * (4 * finest_side(levels) ** 2 - 1) // 3
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
-        return power_normalize(self.in_channels * _pyramid(maps, mask, self.in_channels, self.levels))
+        return power_normalize(self.in_channels * _pyramid(self, maps, mask))
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, levels={self.levels}"
@@ -82,7 +83,7 @@ class SpatialPyramidMatchKernel(Fittable):
         return stack_levels((_GAIN * widen(self.logits)).flatten(1).softmax(1).view_as(self.logits), self.levels)
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
-        pyramids = _pyramid(maps, mask, self.in_channels, self.levels)
+        pyramids = _pyramid(self, maps, mask)
         self.observe(pyramids)
         scores = intersection_kernel(pyramids, self.prototypes())
         return F.layer_norm(scores, (self.out_features,), eps=1e-8) if self.standardize else scores
@@ -91,8 +92,8 @@ class SpatialPyramidMatchKernel(Fittable):
         self, maps: Tensor, others: Tensor | None = None, mask: Tensor | None = None, other_mask: Tensor | None = None
     ) -> Tensor:
         """The ``(n, m)`` kernel values, in [0, 1], between n maps and m of any other size; by default the same ones."""
-        a = _pyramid(maps, mask, self.in_channels, self.levels)
-        b = a if others is None else _pyramid(others, other_mask, self.in_channels, self.levels)
+        a = _pyramid(self, maps, mask)
+        b = a if others is None else _pyramid(self, others, other_mask)
         return intersection_kernel(a, b)
 
     def _fit(self, rows: Tensor, generator: torch.Generator) -> None:
@@ -110,10 +111,9 @@ class SpatialPyramidMatchKernel(Fittable):
         return f"{self.in_channels}, levels={self.levels}, num_prototypes={self.out_features}"
 
 
-def _pyramid(maps: Tensor, mask: Tensor | None, in_channels: int, levels: int) -> Tensor:
-    if maps.ndim != 4 or maps.shape[1] != in_channels:
-        raise ValueError(f"Expected maps of shape (B, {in_channels}, H, W), got {tuple(maps.shape)}.")
-    return spatial_pyramid(maps, levels, mask)
+def _pyramid(layer: SpatialPyramidPool | SpatialPyramidMatchKernel, maps: Tensor, mask: Tensor | None) -> Tensor:
+    check_maps(layer, maps, layer.in_channels)
+    return spatial_pyramid(maps, layer.levels, mask)
 
 
 class PyramidPool(nn.Module):
@@ -144,8 +144,7 @@ class PyramidPool(nn.Module):
         reduce: Literal["mean", "max"] = "mean",
     ) -> None:
         super().__init__()
-        if reduce not in ("mean", "max"):
-            raise ValueError(f"reduce must be 'mean' or 'max', got {reduce!r}.")
+        check_reduce(reduce)
         self.in_features, self.reduce = in_features, reduce
         self.sides = [1, *_divisions(spatial_levels, lambda level: 2**level)]
         self.angle_bins = _divisions(angle_levels, lambda level: 2**level)
@@ -162,11 +161,8 @@ class PyramidPool(nn.Module):
         ]
 
     def forward(self, features: LocalFeatures) -> Tensor:
-        codes = widen(features.values)
-        if codes.shape[-1] != self.in_features:
-            raise ValueError(f"PyramidPool expected {self.in_features} features, got shape {tuple(codes.shape)}.")
-        cells = [pool_regions(codes, region, count, reduce=self.reduce) for region, count in self.partitions(features)]
-        return torch.cat(cells, dim=1).flatten(1)
+        check_width(self, features.values, self.in_features)
+        return pool_partitions(widen(features.values), self.partitions(features), self.reduce).flatten(1)
 
     def extra_repr(self) -> str:
         return (

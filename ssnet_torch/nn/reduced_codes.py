@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.codes import Partitions, covered, masked, nan_unless_finite
+from ssnet_torch.functional.checks import check_width
+from ssnet_torch.functional.codes import Partitions, covered, pool_partitions
+from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.normalize import l2_normalize
 from ssnet_torch.functional.pca import principal_components
 from ssnet_torch.functional.precision import full_precision
 from ssnet_torch.functional.reduced_codes import Blocks, block_components
-from ssnet_torch.functional.regions import pool_regions
 from ssnet_torch.kernels.blocks import block_product
 from ssnet_torch.nn.encoder import Encoder, Reduce
 from ssnet_torch.nn.fittable import Fittable
-from ssnet_torch.nn.kmeans import check_width
 from ssnet_torch.nn.residual import ResidualEncoder
 
 
@@ -101,6 +101,5 @@ class ReducedCodes(Encoder, Fittable):
 
     def _pool(self, x: Tensor, partitions: Partitions, reduce: Reduce) -> Tensor:
         mask = covered(partitions)
-        codes = self._encode(x, mask)
-        pooled = torch.cat([pool_regions(codes, region, count, reduce=reduce) for region, count in partitions], dim=1)
+        pooled = pool_partitions(self._encode(x, mask), partitions, reduce)
         return pooled + nan_unless_finite(masked(x, mask).flatten(1))[..., None]

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from ssnet_torch.functional.codes import Partitions, covered, masked, nan_unless_finite
-from ssnet_torch.functional.regions import pool_regions
+from ssnet_torch.functional.codes import Partitions, covered, pool_partitions
+from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.nn.encoder import Encoder, Reduce
 
 
@@ -39,7 +39,7 @@ class ResidualEncoder(Encoder):
 
         def maxima(x: Tensor, share: Tensor, index: Tensor) -> Tensor:
             block = self.terms(x, index).flatten(2) * share[..., None]
-            return torch.cat([pool_regions(block, region, count, reduce="max") for region, count in partitions], dim=1)
+            return pool_partitions(block, partitions, "max")
 
         # One codeword at a time, and again in the backward pass, so that all the codes never exist together.
         indices = torch.arange(self.num_codewords, device=x.device).split(1)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ssnet_torch.functional.checks import check_maps, check_width
 from ssnet_torch.functional.features import flatten_maps
 from ssnet_torch.functional.matrix import matrix_log, matrix_sqrt
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize
@@ -94,8 +95,7 @@ class SecondOrder(nn.Module):
         self.sketch = nn.Identity() if self.out_features == width else Sketch(width, self.out_features, seed)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        if x.shape[-1] != self.in_features:
-            raise ValueError(f"SecondOrder expected {self.in_features} features, got input of shape {tuple(x.shape)}.")
+        check_width(self, x, self.in_features)
         x = unit_rms(x, mask)
         if self.mode == "sqrt":
             pooled = second_order_sqrt(x, mask, iterations=self.iterations)
@@ -145,9 +145,8 @@ class SecondOrderPool(nn.Module):
         self.in_channels, self.out_features = in_channels, self.pool.out_features
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
+        check_maps(self, maps, self.in_channels)
         features = flatten_maps(maps, mask)
-        if maps.shape[1] != self.in_channels:
-            raise ValueError(f"SecondOrderPool expected {self.in_channels} channels, got maps of {tuple(maps.shape)}.")
         counted = None if mask is None else features.mask
         x = features.values if self.reduce is None else self.reduce(features.values, counted)
         return self.pool(x, counted)
