@@ -10,10 +10,10 @@ from pathlib import Path
 import torch
 
 from ssnet_torch import create_model, fit
-from ssnet_torch.data import ImageSet, cached_features, image_loader, open_data
+from ssnet_torch.data import ImageSet, image_loader, open_data
 from ssnet_torch.retrieval.describer import Describer
 from ssnet_torch.retrieval.metrics import retrieval_metrics
-from ssnet_torch.training.solving import fit_to_images
+from ssnet_torch.training.solving import fit_to_images, outputs_for
 
 
 def figures(descriptors: torch.Tensor, labels: torch.Tensor) -> torch.Tensor:
@@ -40,8 +40,7 @@ def recipes(images: ImageSet, args: argparse.Namespace) -> None:
     for recipe in args.recipes:
         describer = Describer(create_model(recipe, args.backbone))
         fit_to_images(describer, ImageSet.from_paths(images.items[: args.first]), progress=False)
-        with cached_features(describer):
-            found = figures(describer.describe_all(images, 16, progress=False), images.labels)
+        found = figures(outputs_for(describer.model, images, describer, progress=False), images.labels)
         print(f"| {recipe} | {describer.out_features} | {' | '.join(f'{x:.1f}' for x in found)} |", flush=True)
 
 

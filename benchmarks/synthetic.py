@@ -8,7 +8,7 @@ from ssnet_torch.data import ImageSet
 from ssnet_torch.functional.normalize import l2_normalize
 
 # That of the default recipe's descriptors, and Food-101's number of classes.
-WIDTH, CLASSES = 38_220, 101
+WIDTH, CLASSES = 35_986, 101
 
 
 def photos(count: int, height: int, width: int) -> Tensor:

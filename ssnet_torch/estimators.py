@@ -11,8 +11,10 @@ from torch import Tensor
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import readable
-from ssnet_torch.training.metrics import probabilities
+from ssnet_torch.training.predictions import probabilities
 from ssnet_torch.training.solving import outputs_for, solved_model
+
+__all__ = ["ImageClassifier", "ImageEncoder"]
 
 
 class _ImageEstimator(BaseEstimator):

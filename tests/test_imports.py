@@ -1,4 +1,5 @@
 import ast
+import graphlib
 import subprocess
 import sys
 from pathlib import Path
@@ -6,8 +7,8 @@ from pathlib import Path
 import ssnet_torch
 
 PACKAGE = Path(ssnet_torch.__file__).parent
-ORDER = ["kernels", "functional", "nn", "models", "data", "training", "retrieval estimators plots", "cli", "__main__"]
-LEVEL = {part: level for level, parts in enumerate(ORDER) for part in parts.split()}
+ORDER = ["kernels", "functional", "nn", "models", "data", "training", "plots", "retrieval", "estimators", "cli"]
+LEVEL = {part: level for level, part in enumerate([*ORDER, "__main__"])}
 
 
 def imported_names(path):
@@ -27,9 +28,15 @@ def test_imports_run_one_way():
         for name in imported_names(path):
             package, part = [*name.split("."), ""][:2]
             # A top-level name may stand for anything, so only the commands use those.
-            if package == "ssnet_torch" and part != "__version__" and LEVEL.get(part, LEVEL["cli"]) > own:
+            if package == "ssnet_torch" and LEVEL.get(part, LEVEL["cli"]) > own:
                 upward.append(f"{path.relative_to(PACKAGE)} imports {name}")
     assert not upward
+
+
+def test_no_files_import_each_other():
+    files = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
+    imports = {own: {name.rpartition(".")[0] for name in imported_names(path)} for own, path in files.items()}
+    assert set(files) <= set(graphlib.TopologicalSorter(imports).static_order())
 
 
 def test_layers_load_no_heavy_library():

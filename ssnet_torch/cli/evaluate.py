@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from ssnet_torch.cli.index import add_descriptor_options
 from ssnet_torch.cli.options import (
     add_batch_options,
     add_cache_options,
+    add_descriptor_options,
     add_model_options,
     add_single_device_option,
     command_parser,
@@ -58,13 +58,16 @@ def main(argv: Sequence[str]) -> None:
         if given := [name for name in _OWN_OPTIONS[other] if options.pop(name, None)]:
             raise ValueError(f"--{given[0].replace('_', '-')} goes with --task {other}.")
 
+    from ssnet_torch.data.places import check_not_among
     from ssnet_torch.models.atomic import check_writable, write_json
     from ssnet_torch.retrieval.protocols import evaluate_retrieval
-    from ssnet_torch.training.protocols import evaluate, results_table
+    from ssnet_torch.training.protocols import evaluate
+    from ssnet_torch.training.results import results_table
 
     out, options["recipes"] = options.pop("json"), [name.strip() for name in options["recipes"].split(",")]
     if out:
         check_writable(out)
+        check_not_among(out, [options["data"]])
     pictures = options.pop("pictures")
     if folder := _picture_folder(pictures, options["data"]):
         check_writable(folder / "comparison.png")
@@ -76,19 +79,14 @@ def main(argv: Sequence[str]) -> None:
     # Chosen again, since another run may have taken the new folder meanwhile.
     if folder := _picture_folder(pictures, options["data"]):
         _draw(results, folder)
-    elif pictures:
-        print("No pictures were saved, since runs/ would become a class of this data: use --pictures DIR.")
 
 
 def _picture_folder(pictures: str | bool, data: str) -> Path | None:
-    from ssnet_torch.models.atomic import unused_path
+    from ssnet_torch.data.places import new_run_folder
 
     if isinstance(pictures, str):
         return Path(pictures).expanduser()
-    root = Path(data).expanduser().resolve()
-    if not pictures or Path.cwd().is_relative_to(root):
-        return None
-    return unused_path(Path("runs", f"{root.stem}-evaluation"))
+    return new_run_folder(data, "-evaluation") if pictures else None
 
 
 def _draw(results: Sequence[Any], folder: Path) -> None:

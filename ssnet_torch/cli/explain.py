@@ -15,12 +15,12 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
 
     from ssnet_torch import load, plots
+    from ssnet_torch.data.places import check_not_among
     from ssnet_torch.models.atomic import check_writable, unused_path
 
     args.out = args.out or unused_path(Path("explanation"), ".png")
     check_writable(args.out)
-    if args.out.resolve() in (args.image.resolve(), Path(args.checkpoint).resolve()):
-        raise ValueError(f"--out would overwrite {args.out}: name another file.")
+    check_not_among(args.out, [args.image, args.checkpoint])
     figure = plots.explanation(load(args.checkpoint), args.image, args.label)  # type: ignore[arg-type]
     figure.write(args.out)
     print(f"Wrote {args.out}")

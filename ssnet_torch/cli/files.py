@@ -1,4 +1,4 @@
-"""What the commands that run a checkpoint over image files share."""
+"""What the commands that run a model over image files share."""
 
 import argparse
 import sys
@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 
 def files_parser(name: str) -> argparse.ArgumentParser:
+    """A command's parser, with ``checkpoint``, ``paths`` and the options of the devices."""
     parser = command_parser(name)
     parser.add_argument("checkpoint", metavar="CKPT", help="written by ssnet fit or ssnet_torch.save")
     parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders to search at any depth")
@@ -29,13 +30,14 @@ def write_results(
     """Pass each readable image's path and result to ``write`` on rank 0, name the others, and give the status."""
     from ssnet_torch.cli.lightning import launch
     from ssnet_torch.data.folders import list_images
+    from ssnet_torch.data.images import none_readable
+    from ssnet_torch.data.places import check_not_among
     from ssnet_torch.models.atomic import check_writable
     from ssnet_torch.training.inference import run_files
 
     check_writable(args.out)
     paths = list_images(args.paths)
-    if Path(args.out).exists() and any(map(Path(args.out).samefile, [args.checkpoint, *filter(Path.exists, paths)])):
-        raise ValueError(f"--out would overwrite {args.out}, which is the checkpoint or an image: name another file.")
+    check_not_among(args.out, [args.checkpoint, *paths])
     fabric = launch(args)
     model.to(fabric.device)
     failures: list[str] = []
@@ -46,7 +48,7 @@ def write_results(
                 failures.extend(outputs.failures)
                 yield from zip(outputs.paths, outputs.values, strict=True)
         if len(failures) == len(paths):
-            raise OSError("\n".join(["None of the images can be read:", *failures]))
+            raise none_readable(failures)
 
     if not fabric.is_global_zero:
         for _ in results():
@@ -54,6 +56,11 @@ def write_results(
         return 0
     write(results())
     print(f"Wrote {len(paths) - len(failures)} of {len(paths)} images to {args.out}")
+    return report_failures(failures)
+
+
+def report_failures(failures: list[str]) -> int:
+    """Name the files that could not be read, and give the command's exit status."""
     for failure in failures:
         print(failure, file=sys.stderr)
     return int(bool(failures))

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from pytorch_lightning import Trainer
-from pytorch_lightning.callbacks import LambdaCallback
+from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 
 from ssnet_torch.cli.lightning import TrainingCLI
 from ssnet_torch.models.atomic import write_json
+from ssnet_torch.models.checkpoints import read_checkpoint
 from ssnet_torch.models.ranks import on_first_rank
-from ssnet_torch.training.runs import checkpoint_callbacks, claimed, describe_scores, run_folder, score_best
+from ssnet_torch.training.checkpointing import BestCheckpoint
+from ssnet_torch.training.runs import claimed, run_folder
+from ssnet_torch.training.scoring import describe_scores, score_best
 
 _EPOCHS = 10
 
@@ -33,33 +36,35 @@ def main(argv: Sequence[str]) -> None:
 
         # Only once the ranks have started is it known which is the first. Its choice of folder holds for all.
         first = LambdaCallback(setup=lambda *_, stage: stage != "fit" or on_first_rank(claim))
-        trainer = _make_trainer(cli, folder, first)
+        best = BestCheckpoint(folder, validated="val" in data.splits and config.trainer.limit_val_batches != 0)
+        trainer = _make_trainer(cli, folder, first, best)
         trainer.fit(module, datamodule=data, ckpt_path=config.ckpt_path)
         folder = on_first_rank(lambda: folder)
         if config.trainer.fast_dev_run:
             trainer.print(f"{describe_scores(score_best(trainer, module, data, folder))}\nfast_dev_run saves no model.")
             return
-        # A run that stops before its first validation has no best model yet.
-        if not on_first_rank((folder / "best.ckpt").exists):
-            trainer.save_checkpoint(folder / "best.ckpt", weights_only=True)
+        best.judge_last(trainer)
         scores = score_best(trainer, module, data, folder)
         if trainer.is_global_zero:
             write_json(folder / "metrics.json", scores)
             _draw_confusion(cli, scores, folder / "confusion.png")
+            if module.finetune and read_checkpoint(folder / "best.ckpt")["global_step"] == 0:
+                print("Fine-tuning did not lower the validation loss, so the model is the one from before it.")
             print(f"{describe_scores(scores)}\nThe model is {folder / 'best.ckpt'}")
 
 
-def _make_trainer(cli: TrainingCLI, folder: Path, first: LambdaCallback) -> Trainer:
+def _make_trainer(cli: TrainingCLI, folder: Path, first: LambdaCallback, best: BestCheckpoint) -> Trainer:
     # A frozen model needs one empty step, after which Lightning validates and saves it.
     length: dict[str, Any] = {"max_epochs": 1, "limit_train_batches": 1}
     if cli.model.finetune:
         length = {"max_epochs": _EPOCHS} if cli.config.trainer.max_steps < 0 else {}
-    validated = "val" in cli.datamodule.splits and cli.config.trainer.limit_val_batches != 0
-    if not validated:
+    if not best.validated:
         length["limit_val_batches"] = 0
+    # A sanity check over the whole split gives the loss that fine-tuning has to beat.
+    length["num_sanity_val_steps"] = -1 if cli.model.finetune else 0
     # Written once the model is built and fitted, so that a run that fails to start changes nothing.
     write_config = LambdaCallback(on_train_start=lambda *_: cli.save_config(folder))
-    callbacks = [first, *checkpoint_callbacks(folder, validated), write_config]
+    callbacks = [first, best, ModelCheckpoint(folder, "last", enable_version_counter=False), write_config]
     return cli.make_trainer(callbacks, logger=CSVLogger(folder, name="logs"), default_root_dir=folder, **length)
 
 

@@ -1,23 +1,16 @@
 """``ssnet index``."""
 
-import argparse
-import sys
 from collections.abc import Sequence
 
+from ssnet_torch.cli.files import report_failures
 from ssnet_torch.cli.options import (
     add_batch_options,
     add_cache_options,
+    add_descriptor_options,
     add_model_options,
     add_single_device_option,
     command_parser,
 )
-
-
-def add_descriptor_options(parser: argparse.ArgumentParser) -> None:
-    """``dims`` and ``whiten``, each only if it is given."""
-    group = parser.add_argument_group("descriptors for retrieval", argument_default=argparse.SUPPRESS)
-    group.add_argument("--dims", type=int, metavar="F", help="their most values; 0 for the model's own (default: 512)")
-    group.add_argument("--whiten", type=float, metavar="W", help="even out their variances, from 0 to 1 (default: 0)")
 
 
 def main(argv: Sequence[str]) -> int:
@@ -46,6 +39,4 @@ def main(argv: Sequence[str]) -> int:
     dropped = f", {index.prune()} dropped" if prune else ""
     counts = f"{changes.added} added, {changes.updated} updated, {changes.unchanged} unchanged{dropped}"
     print(f"{options['folder']} holds {len(index)} images: {counts}, {len(changes.failures)} unreadable.")
-    for failure in changes.failures:
-        print(failure, file=sys.stderr)
-    return int(bool(changes.failures))
+    return report_failures(changes.failures)

@@ -15,10 +15,10 @@ from pytorch_lightning.utilities import rank_zero_only
 
 from ssnet_torch.cli import COMMANDS
 from ssnet_torch.models.atomic import atomic_path
+from ssnet_torch.training.checkpointing import SafeCheckpointIO
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.devices import default_device
 from ssnet_torch.training.module import ClassifierModule
-from ssnet_torch.training.runs import SafeCheckpointIO
 
 
 def _quiet() -> None:
@@ -34,7 +34,7 @@ def _quiet() -> None:
 
 
 def _accelerator(name: Any) -> Any:
-    """Left to itself, Lightning would choose MPS on a Mac, which has no float64."""
+    """Left to itself, Lightning would choose MPS on a Mac."""
     return default_device() if name == "auto" else name
 
 
@@ -59,7 +59,7 @@ class TrainingCLI(LightningCLI):
             ClassifierModule,
             ImageDataModule,
             save_config_callback=None,
-            trainer_defaults={"enable_model_summary": False, "num_sanity_val_steps": 0},
+            trainer_defaults={"enable_model_summary": False},
             seed_everything_default=0,
             parser_kwargs={"prog": f"ssnet {command}", "description": COMMANDS[command]},
             args=list(argv),

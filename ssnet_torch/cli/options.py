@@ -62,7 +62,15 @@ def add_batch_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch-size", type=positive, default=16)
 
 
+def add_descriptor_options(parser: argparse.ArgumentParser) -> None:
+    """``dims`` and ``whiten``, each only if it is given."""
+    group = parser.add_argument_group("descriptors for retrieval", argument_default=argparse.SUPPRESS)
+    group.add_argument("--dims", type=int, metavar="F", help="their most values; 0 for the model's own (default: 512)")
+    group.add_argument("--whiten", type=float, metavar="W", help="even out their variances, from 0 to 1 (default: 0)")
+
+
 def setting(text: str) -> dict[str, Any]:
+    """``NAME=VALUE`` as a dict of one entry."""
     name, equals, value = text.partition("=")
     try:
         parsed = yaml.safe_load(value)
@@ -74,5 +82,7 @@ def setting(text: str) -> dict[str, Any]:
 
 
 class MergeSettings(argparse.Action):
+    """Gathers a repeated option's settings in one dict."""
+
     def __call__(self, parser: Any, namespace: argparse.Namespace, values: Any, option_string: Any = None) -> None:
         setattr(namespace, self.dest, getattr(namespace, self.dest) | values)

@@ -1,9 +1,9 @@
 """``ssnet search``."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from ssnet_torch.cli.files import report_failures
 from ssnet_torch.cli.options import add_batch_options, add_single_device_option, command_parser, positive
 
 
@@ -18,6 +18,8 @@ def main(argv: Sequence[str]) -> int:
     add_batch_options(parser)
     args = parser.parse_args(argv)
 
+    from ssnet_torch.data.images import none_readable
+    from ssnet_torch.data.places import check_not_among
     from ssnet_torch.data.tables import write_csv
     from ssnet_torch.models.atomic import atomic_path, check_writable
     from ssnet_torch.retrieval.index import open_index
@@ -29,11 +31,10 @@ def main(argv: Sequence[str]) -> int:
     index = open_index(args.folder, device=args.device, precision=args.precision, batch_size=args.batch_size)
     found, failures = index.search_files(args.paths, args.top)
     if not found:
-        raise OSError("\n".join(["None of the images can be read:", *failures]))
+        raise none_readable(failures)
     images = [*found, *(match.path for matches in found.values() for match in matches)]
-    for target in filter(Path.exists, targets):
-        if any(map(target.samefile, filter(Path.exists, images))):
-            raise ValueError(f"That would overwrite {target}, which is one of the images: name another file.")
+    for target in targets:
+        check_not_among(target, [*images, *index.store.folder.iterdir()])
     header = ("query", "rank", "path", "distance")
     rows = [
         (str(query), rank, str(match.path), f"{match.distance:.6f}")
@@ -49,6 +50,4 @@ def main(argv: Sequence[str]) -> int:
     if args.sheet:
         with atomic_path(args.sheet) as partial:
             contact_sheet(found.items()).save(partial)
-    for failure in failures:
-        print(failure, file=sys.stderr)
-    return int(bool(failures))
+    return report_failures(failures)

@@ -10,7 +10,7 @@ from ssnet_torch.models.atomic import check_writable, write_json
 from ssnet_torch.models.checkpoints import load
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
-from ssnet_torch.training.runs import describe_scores
+from ssnet_torch.training.scoring import describe_scores
 
 _UNSPLIT = {"val_fraction": 0.0, "train_per_class": None, "val_per_class": 0, "test_per_class": None}
 

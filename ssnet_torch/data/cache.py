@@ -35,8 +35,18 @@ def cached_features(model: nn.Module, folder: str | os.PathLike[str] | bool = Tr
     never meets a stale one. The cache holds ``$SSNET_CACHE_GB`` gigabytes, 20 by default.
 
     Args:
-        model: Any module. Its backbone's weights must not change inside the block.
+        model: A recipe's model, or a module with its stages; any other runs as usual. The backbone's weights must not
+            change inside the block.
         folder: Where to keep the maps; True for :func:`default_folder`, and False for no cache.
+
+    Example:
+        >>> import tempfile
+        >>> from ssnet_torch import create_model
+        >>> model, folder = create_model("gap", "resnet18", pretrained=False, scales=[32]), Path(tempfile.mkdtemp())
+        >>> images = torch.rand(2, 3, 40, 60)
+        >>> with torch.no_grad(), cached_features(model, folder):
+        ...     model(images).equal(model(images))  # The backbone runs once.
+        True
     """
     with contextlib.ExitStack() as stack:
         for backbone in model.modules():

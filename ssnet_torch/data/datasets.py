@@ -137,7 +137,13 @@ class ImageSet(Dataset):
 
 
 def collate(batch: Sequence[tuple[Tensor, Any]]) -> tuple[list[Tensor], Tensor]:
-    """A loader's ``collate_fn`` that keeps each image at its own size."""
+    """A loader's ``collate_fn`` that gives a list of B ``(3, H, W)`` images, each at its own size, and their labels.
+
+    Example:
+        >>> images, labels = collate([(torch.rand(3, 4, 6), 1), (torch.rand(3, 5, 5), 0)])
+        >>> images[1].shape, labels
+        (torch.Size([3, 5, 5]), tensor([1, 0]))
+    """
     return [image for image, _ in batch], torch.stack([torch.as_tensor(label) for _, label in batch])
 
 

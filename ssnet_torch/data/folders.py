@@ -26,6 +26,11 @@ def list_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
     In folders, images are known by their suffix, and hidden and system entries are skipped. Other files are counted in
     one warning. A file that is named outright is always listed.
+
+    Example:
+        >>> from ssnet_torch.data import sample_folder
+        >>> [path.name for path in list_images(sample_folder() / "cat")[:2]]
+        ['00.png', '01.png']
     """
     given = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     found: list[Path] = []

@@ -42,6 +42,11 @@ def read_image(path: str | os.PathLike[str], max_side: int = MAX_SIDE) -> Tensor
 
     Raises:
         UnreadableImage: The file is missing, damaged, too large or not an image.
+
+    Example:
+        >>> from ssnet_torch.data import sample_folder
+        >>> read_image(sample_folder() / "coffee" / "00.png").shape
+        torch.Size([3, 134, 150])
     """
     try:
         return _decode(path, max_side)
@@ -54,6 +59,10 @@ def find_unreadable(paths: Iterable[str | os.PathLike[str]]) -> dict[Any, str]:
     """The cause for each of the paths that :func:`read_image` would refuse.
 
     Every file is decoded to its end, since a header does not show that half is missing; JPEGs at an eighth of the size.
+
+    Example:
+        >>> find_unreadable(["lost.jpg"])
+        {'lost.jpg': 'No such file or directory'}
     """
 
     def check(path: str | os.PathLike[str]) -> str | None:
@@ -66,6 +75,11 @@ def find_unreadable(paths: Iterable[str | os.PathLike[str]]) -> dict[Any, str]:
     paths = list(paths)
     causes = read_together(check, paths, os.cpu_count() or 1)
     return {path: cause for path, cause in zip(paths, causes, strict=True) if cause}
+
+
+def none_readable(failures: Iterable[str]) -> UnreadableImage:
+    """The error for work that was left with no image, from the message for each file."""
+    return UnreadableImage("\n".join(["None of the images can be read:", *failures]))
 
 
 def read_together(read: Callable[[Any], T], items: Sequence[Any], threads: int | None = None) -> list[T]:

@@ -16,7 +16,19 @@ def default_workers() -> int:
 
 
 def image_loader(images: Dataset, batch_size: int, num_workers: int | None = None, **options: Any) -> DataLoader:
-    """A loader of ``(list of images, labels)``."""
+    """A loader of a list of B ``(3, H, W)`` images with their ``(B,)`` or ``(B, K)`` labels.
+
+    Args:
+        images: An ``ImageSet``, or any Dataset of ``(image, label)``.
+        batch_size: B.
+        num_workers: Loader processes. By default up to 8 with a GPU, and none without.
+        **options: For ``DataLoader``.
+
+    Example:
+        >>> images = ImageSet.from_paths([torch.rand(3, 4, 6), torch.rand(3, 5, 5)], ["dog", "cat"])
+        >>> [(len(batch), labels) for batch, labels in image_loader(images, batch_size=2, num_workers=0)]
+        [(2, tensor([1, 0]))]
+    """
     workers = default_workers() if num_workers is None else num_workers
     options.setdefault("collate_fn", collate)
     pinned = torch.cuda.is_available()

@@ -30,6 +30,13 @@ def read_manifest(path: str | os.PathLike[str]) -> list[Row]:
     """Read a UTF-8 CSV with the columns ``path``, ``labels`` (several joined by ``|``) and optionally ``split``.
 
     Paths are relative to the manifest. A row that repeats another counts once.
+
+    Example:
+        >>> import tempfile
+        >>> path = Path(tempfile.mkdtemp(), "photos.csv")
+        >>> _ = path.write_text("path,labels\\nbeach.jpg,sea|sand")
+        >>> [(row.path.name, row.labels, row.split) for row in read_manifest(path)]
+        [('beach.jpg', ('sand', 'sea'), 'train')]
     """
     path = Path(path)
     rows: dict[str, Row] = {}

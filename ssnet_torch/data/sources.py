@@ -32,6 +32,12 @@ def open_data(
         training: Whether the data must be fit to train on: two classes or more, with two training images each.
         multilabel: Whether to give ``(n, K)`` labels even if no image has several.
         skip_unreadable: Whether to leave out unreadable images with a warning, instead of raising.
+
+    Example:
+        >>> from ssnet_torch.data import sample_folder
+        >>> images = open_data(sample_folder())["train"]
+        >>> images.classes[:3], images.labels.shape
+        (['astronaut', 'brick', 'cat'], torch.Size([96]))
     """
     opened = _open_each(source, multilabel) if isinstance(source, Mapping) else _open(source, multilabel)
     multilabel = multilabel or any(images.multilabel for images in opened.values())

@@ -38,8 +38,20 @@ def split_per_class(
     return {split: images.subset(rows) for split, rows in chosen.items() if rows}
 
 
+def check_counts(train_per_class: int | None, val_per_class: int, test_per_class: int | None) -> None:
+    """Refuse counts that would go unused, where :func:`split_per_class` is optional."""
+    if train_per_class is None and (val_per_class or test_per_class):
+        raise ValueError("val_per_class and test_per_class go with train_per_class.")
+
+
 def hold_out(images: ImageSet, fraction: float, seed: int = 0) -> tuple[ImageSet, ImageSet]:
-    """Split into ``(rest, held)``, holding that fraction of each class: at least one image, but never its last."""
+    """Split into ``(rest, held)``, holding that fraction of each class: at least one image, but never its last.
+
+    Example:
+        >>> images = ImageSet.from_paths([f"{i}.jpg" for i in range(12)], ["cat", "dog"] * 6)
+        >>> hold_out(images, 1 / 3)
+        (ImageSet(8 images, 2 classes), ImageSet(4 images, 2 classes))
+    """
     if not 0 < fraction < 1:
         raise ValueError(f"The fraction to hold out must be between 0 and 1, got {fraction}.")
     membership = images.membership()
@@ -54,7 +66,13 @@ def hold_out(images: ImageSet, fraction: float, seed: int = 0) -> tuple[ImageSet
 
 
 def k_folds(images: ImageSet, k: int, seed: int = 0) -> Iterator[dict[str, ImageSet]]:
-    """Stratified folds, as k pairs of "train" and "test" in which each image is tested once."""
+    """Stratified folds, as k pairs of "train" and "test" in which each image is tested once.
+
+    Example:
+        >>> images = ImageSet.from_paths([f"{i}.jpg" for i in range(12)], ["cat", "dog"] * 6)
+        >>> [(len(fold["train"]), len(fold["test"])) for fold in k_folds(images, 3)]
+        [(8, 4), (8, 4), (8, 4)]
+    """
     if not 2 <= k <= len(images):
         raise ValueError(f"The number of folds must be from 2 to the number of images, {len(images)}; got {k}.")
     order = [i for stratum in _shuffled_strata(images, seed) for i in stratum]

@@ -13,7 +13,15 @@ _FORMULA = re.compile(r"(?!-\d+$)\s*[-=+@]")
 
 
 def write_csv(path: str | os.PathLike[str], header: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    """Write a table atomically, in UTF-8. Text that a spreadsheet would run as a formula gets a leading apostrophe."""
+    """Write a table atomically, in UTF-8. Text that a spreadsheet would run as a formula gets a leading apostrophe.
+
+    Example:
+        >>> import pathlib, tempfile
+        >>> path = pathlib.Path(tempfile.mkdtemp(), "labels.csv")
+        >>> write_csv(path, ["path", "label"], [["a.jpg", "=1+1"]])
+        >>> path.read_text().splitlines()
+        ['path,label', "a.jpg,'=1+1"]
+    """
     buffer = io.StringIO()
     csv.writer(buffer).writerows([_protect(cell) for cell in row] for row in (header, *rows))
     text = buffer.getvalue()

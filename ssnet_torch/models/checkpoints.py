@@ -52,6 +52,13 @@ def load(path: str | os.PathLike[str], backbone: nn.Module | None = None, pool: 
 
     Returns:
         The model, on the CPU and in eval mode, with its ``classes``.
+
+    Example:
+        >>> import tempfile
+        >>> path = Path(tempfile.mkdtemp(), "model.ckpt")
+        >>> save(create_model("gap", "resnet18", num_classes=2, pretrained=False), path)
+        >>> load(path)([torch.rand(3, 40, 60)]).shape
+        torch.Size([1, 2])
     """
     checkpoint = read_checkpoint(path)
     model = rebuild(checkpoint[RECORD], backbone, pool)

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.models.heads import Head, KernelHead, exact_rows, solve_head
 from ssnet_torch.models.interception import run_until_stopped, split_batch, stopping_at
+from ssnet_torch.models.labelling import take_labelling
 from ssnet_torch.models.ranks import gather_steps, on_every_rank, on_first_rank, rank_and_size
 from ssnet_torch.models.running import evaluating, show_progress, to_device_of
 from ssnet_torch.models.sampling import RowSample
@@ -27,7 +28,8 @@ def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False
     """Fit every stage of a module that learns from data, in order and in eval mode; with labels, solve its head too.
 
     The head is the linear layer (or SVM) that gives the module's output. Its regularisation is chosen by
-    cross-validation, and it is scaled so that its outputs are sound logits. In a distributed run every rank calls this
+    cross-validation, and it is scaled so that its outputs are sound logits. A model from ``create_model`` or
+    ``replace_head`` also takes the names in a loader's ``dataset.classes``. In a distributed run every rank calls this
     with its own share of the data, and all end with the same values.
 
     Args:
@@ -51,7 +53,9 @@ def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False
     if isinstance(batches, Tensor):
         raise ValueError("fit takes batches, not one tensor: pass [inputs], [(inputs, labels)] or a DataLoader.")
     fit_stages(module, batches, seed=seed, refit=refit, progress=progress)
-    fit_head(module, batches, progress=progress)
+    held_out = fit_head(module, batches, progress=progress)
+    if held_out is not None and hasattr(module, "multilabel"):
+        take_labelling(module, batches, *held_out)
     # Inside an autocast block, the half-precision copies of the weights from before would otherwise stay in use.
     torch.clear_autocast_cache()
     return module
@@ -71,7 +75,7 @@ def fit_stages(module: nn.Module, batches: Iterable[Any], *, seed: int, refit: b
                 on_every_rank(functools.partial(_offer_rows, module, shown, samples))
             for stage in stages:
                 rows = samples.pop(stage).rows().to(stage.fitted.device)
-                _solve_once(stage, lambda stage=stage, rows=rows: stage.fit(rows, seed) and None)
+                _solve_once(stage, functools.partial(_fit_stage, stage, rows, seed))
                 pending.remove(stage)
 
 
@@ -93,6 +97,11 @@ def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tu
                 if rank_and_size()[0] == 0:
                     spool.append(rows)
             return _solve_once(head, lambda: solve_head(head, spool.finish(), torch.cat(labels)))
+
+
+def _fit_stage(stage: Fittable, rows: Tensor, seed: int) -> None:
+    # Its fit returns the stage, which would be sent to every rank.
+    stage.fit(rows, seed)
 
 
 def _offer_rows(module: nn.Module, batches: Iterable[Any], samples: dict[Any, RowSample]) -> None:
@@ -150,7 +159,7 @@ def _head_input(module: nn.Module, head: Head, batch: Any) -> tuple[Tensor, Tens
     return widen(reached[0]).cpu(), labels.cpu()
 
 
-def _solve_once(part: nn.Module, solve: Any) -> Any:
+def _solve_once(part: nn.Module, solve: Callable[[], T]) -> T:
     """Solve on the first rank and copy to the others, since solving on each would let them differ in rounding."""
     rank, size = rank_and_size()
     if size == 1:

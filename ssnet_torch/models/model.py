@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.images import Images
+from ssnet_torch.models.labelling import numbered
 from ssnet_torch.nn.backbone import Backbone
 
 
@@ -46,7 +47,7 @@ class ImageModel(nn.Module):
         self.out_features: int = self.stages[-1].out_features  # type: ignore[assignment]
         self.head = method.head(self.out_features, num_classes) if num_classes else nn.Identity()
         self.num_classes, self.blueprint = num_classes, blueprint
-        self.classes, self.multilabel = [str(index) for index in range(num_classes)], False
+        self.classes, self.multilabel = numbered(num_classes), False
         self._range_checked = False
 
     @property

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ssnet_torch.models.backbones import network_name
 from ssnet_torch.models.heads import LinearHead
+from ssnet_torch.models.labelling import numbered
 from ssnet_torch.models.pools import create_pool, pool_settings
 from ssnet_torch.models.registry import check_width, plain_settings
 from ssnet_torch.nn.backbone import IMAGENET, Backbone
@@ -45,7 +46,7 @@ class PooledClassifier(nn.Module):
         head = LinearHead(self.head_hidden_size, num_classes) if num_classes else nn.Identity()  # type: ignore[arg-type]
         self.head: nn.Module = head.to(self.backbone.mean).train(self.training)
         self.num_classes = self.blueprint["num_classes"] = self.pretrained_cfg["num_classes"] = num_classes
-        self.classes = [str(index) for index in range(num_classes)]
+        self.classes = numbered(num_classes)
 
     def forward_features(self, x: Tensor) -> Tensor:
         """``(B, C, H, W)`` maps, whatever the layout inside the backbone."""

@@ -25,6 +25,14 @@ def evaluating(module: nn.Module) -> Iterator[None]:
             part.training = training
 
 
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Draw the CPU's random numbers from a seed, and afterwards go on with the caller's."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
 def show_progress(items: Iterable[Any], title: str, wanted: bool) -> Iterable[Any]:
     """A progress bar on the first rank, which appears only if the work takes a while."""
     return tqdm(items, title, leave=False, delay=0.5, mininterval=0.5, disable=not wanted or rank_and_size()[0] > 0)

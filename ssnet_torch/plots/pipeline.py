@@ -23,7 +23,7 @@ from ssnet_torch.nn import GestaltSaliency, GMPWeights, SalientFeatures, SecondO
 from ssnet_torch.plots.figure import Picture
 from ssnet_torch.plots.grid import Panel, arrange, outlined, pixels_of, stretch
 from ssnet_torch.plots.text import legible
-from ssnet_torch.training.metrics import probabilities
+from ssnet_torch.training.predictions import probabilities
 
 _SCORES = {"cmap": "magma", "vmin": 0, "vmax": 1}
 _TERMS = {
@@ -129,7 +129,11 @@ def _hatching(pixels: np.ndarray) -> np.ndarray:
 
 
 def _weights(xy: Tensor, region: Tensor, weights: Tensor, pixels: np.ndarray) -> Panel:
-    """The image, tinted by the weight of the nearest feature."""
+    """The image, tinted by the mean weight of the nearest features."""
+    # Scales may share a grid. Showing either one of a place's weights would speckle the picture.
+    xy, place = xy.unique(dim=0, return_inverse=True)
+    weights = weights.new_zeros(len(xy)).scatter_reduce(0, place, weights, "mean", include_self=False)
+    region = region.new_zeros(len(xy)).scatter_reduce(0, place, region, "amax", include_self=False)
     centres = (torch.arange(112) + 0.5) / 112
     grid = torch.cartesian_prod(centres, centres).flip(1)
     nearest = stretch(torch.from_numpy(KDTree(xy).query(grid)[1]).view(112, 112), pixels)

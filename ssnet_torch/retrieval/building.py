@@ -11,15 +11,16 @@ from torch import nn
 
 from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
-from ssnet_torch.data.images import UnreadableImage, find_unreadable
+from ssnet_torch.data.images import find_unreadable, none_readable
 from ssnet_torch.models.checkpoints import Model
 from ssnet_torch.models.registry import create_model, plain_settings
+from ssnet_torch.models.running import seeded
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer
 from ssnet_torch.retrieval.folder import check_usable, create, fitted_to, writing
 from ssnet_torch.retrieval.index import Changes, Index, Paths, list_files, open_index
-from ssnet_torch.training.devices import autocast, default_device, usable_device
+from ssnet_torch.training.devices import autocast, usable_device
 from ssnet_torch.training.solving import STAGE_IMAGES, fit_to_images
 
 logger = logging.getLogger(__name__)
@@ -56,11 +57,19 @@ def index_images(
         whiten: How far to even out the leading components' variances, from 0, the default, to 1.
         cache: Where the sample's backbone maps are kept: a folder, True for the usual one, or False for nowhere.
         device, precision, batch_size, progress: See :class:`Index`.
+
+    Example:
+        >>> import tempfile
+        >>> from ssnet_torch.data import sample_folder
+        >>> cats = sample_folder() / "cat"
+        >>> index, changes = index_images(cats, tempfile.mkdtemp(), "bow", settings={"num_codewords": 8})
+        >>> changes.added, index.search([cats / "03.png"], top=1)[0][0].path.name
+        (12, '03.png')
     """
     folder, files, settings = Path(folder).expanduser().resolve(), list_files(paths), settings or {}
     if isinstance(recipe, nn.Module) and (settings or isinstance(backbone, str) or not isinstance(recipe, Model)):
         raise ValueError("Give a recipe, with any backbone and settings, or else a model or checkpoint of ours alone.")
-    place = usable_device(device or default_device())
+    place = usable_device(device)
     options: dict[str, Any] = {"batch_size": batch_size, "progress": progress}
     check_usable(folder)
     with writing(folder):
@@ -71,11 +80,10 @@ def index_images(
             asked = {key: value for key, value in named.items() if not isinstance(value, nn.Module | None)}
             _check_same(index.describer, asked | plain_settings(settings), recipe)
             changes = index.add_files(files)
-            if changes.added and index.describer.dims and size < ENOUGH <= len(index) // 2:
+            if changes.added and _outgrown(index, size):
                 logger.warning("%s was fitted to just %d image(s): a new index of all would rank better.", folder, size)
             return index, changes
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             if isinstance(recipe, Model):
                 model = _as_it_stands(recipe)
             else:
@@ -90,6 +98,12 @@ def index_images(
             first = index.add_files(sample)
         changes = index.add_files(files)
         return index, Changes(first.added + changes.added, failures=changes.failures)
+
+
+def _outgrown(index: Index, sample_size: int) -> bool:
+    """Whether anything was fitted to a small sample, which the index now far exceeds."""
+    fitted = any(isinstance(part, Fittable) for part in index.describer.modules())
+    return fitted and sample_size < ENOUGH and len(index) >= min(2 * ENOUGH, 10 * sample_size)
 
 
 def _as_it_stands(model: Model) -> Model:
@@ -109,7 +123,7 @@ def _readable_sample(files: list[Path], seed: int) -> list[Path]:
         if len(sample) >= STAGE_IMAGES // 2:
             break
     if not sample:
-        raise UnreadableImage("\n".join(["None of the images can be read:", *(f"{p}: {c}" for p, c in causes.items())]))
+        raise none_readable(f"{path}: {cause}" for path, cause in causes.items())
     return [files[i] for i in sorted(sample[:STAGE_IMAGES])]
 
 

@@ -1,14 +1,10 @@
 """From images to the descriptors that are searched."""
 
-import torch
 from torch import Tensor, nn
 
-from ssnet_torch.data.datasets import ImageSet
-from ssnet_torch.data.loading import image_loader
 from ssnet_torch.functional.images import Images
 from ssnet_torch.models.checkpoints import Model
 from ssnet_torch.models.inputs import prepare
-from ssnet_torch.models.running import evaluating, show_progress, to_device_of
 from ssnet_torch.nn.sketch import Sketch
 from ssnet_torch.retrieval.compact import Compact
 
@@ -37,9 +33,3 @@ class Describer(nn.Module):
 
     def forward(self, images: Images) -> Tensor:
         return self.compact(self.model.describe(prepare(self.model, images))).float()
-
-    def describe_all(self, images: ImageSet, batch_size: int, progress: bool) -> Tensor:
-        """The ``(n, F)`` descriptors of a set, on the CPU."""
-        with evaluating(self):
-            batches = show_progress(image_loader(images, batch_size), "Describing images", progress)
-            return torch.cat([self(to_device_of(self, batch)).cpu() for batch, _ in batches])

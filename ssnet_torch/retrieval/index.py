@@ -15,8 +15,9 @@ from ssnet_torch.retrieval.describer import Describer
 from ssnet_torch.retrieval.folder import read, writing
 from ssnet_torch.retrieval.search import exact_search
 from ssnet_torch.retrieval.store import Store
-from ssnet_torch.training.devices import autocast, default_device, usable_device
+from ssnet_torch.training.devices import autocast, usable_device
 from ssnet_torch.training.inference import Outputs, run_files
+from ssnet_torch.training.solving import outputs_for
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -45,6 +46,15 @@ class Index:
     Attributes:
         device: Where images are described and searched; by default a GPU if there is one.
         precision: The backbone's: ``"32-true"``, ``"bf16-mixed"`` or ``"16-mixed"``.
+
+    Example:
+        >>> import tempfile
+        >>> from ssnet_torch.data import sample_folder
+        >>> from ssnet_torch.retrieval import index_images
+        >>> folder = tempfile.mkdtemp()
+        >>> index, _ = index_images(sample_folder() / "cat", folder, "bow", settings={"num_codewords": 8})
+        >>> index.add(sample_folder() / "cat" / "00.png")
+        Changes(added=0, updated=0, unchanged=1, failures=[])
     """
 
     describer: Describer = dataclasses.field(repr=False)
@@ -55,7 +65,7 @@ class Index:
     progress: bool = True
 
     def __post_init__(self) -> None:
-        self._place = usable_device(self.device or default_device())
+        self._place = usable_device(self.device)
         self.describer.to(self._place)
 
     def __len__(self) -> int:
@@ -72,8 +82,8 @@ class Index:
         queries = ImageSet.from_paths(images)
         if not len(queries):
             return []
-        with autocast(self._place, self.precision):
-            return self._matches(self.describer.describe_all(queries, self.batch_size, self.progress), top)
+        options: dict[str, Any] = {"batch_size": self.batch_size, "progress": self.progress}
+        return self._matches(outputs_for(self.describer.model, queries, self._descriptors, cache=False, **options), top)
 
     def search_files(self, paths: Paths, top: int = 10) -> tuple[dict[Path, list[Match]], list[str]]:
         """The matches of each readable image among some files and folders, and a message for each other one."""
@@ -111,12 +121,14 @@ class Index:
             self.store.drop(gone)
         return len(gone)
 
-    def _describe(self, files: Sequence[Path]) -> Iterator[Outputs]:
-        def describe(images: Any) -> Tensor:
-            with autocast(self._place, self.precision):
-                return self.describer(images)
+    def _descriptors(self, images: Any) -> Tensor:
+        with autocast(self._place, self.precision):
+            return self.describer(images)
 
-        return run_files(self.describer.model, files, describe, batch_size=self.batch_size, progress=self.progress)
+    def _describe(self, files: Sequence[Path]) -> Iterator[Outputs]:
+        return run_files(
+            self.describer.model, files, self._descriptors, batch_size=self.batch_size, progress=self.progress
+        )
 
     def _matches(self, queries: Tensor, top: int) -> list[list[Match]]:
         descriptors, dropped = self.store.snapshot()
@@ -135,6 +147,15 @@ def open_index(
         folder: The index.
         backbone, pool: Modules of your own that its model was built on, as for :func:`ssnet_torch.load`.
         **options: ``device``, ``precision``, ``batch_size`` and ``progress``: see :class:`Index`.
+
+    Example:
+        >>> import tempfile
+        >>> from ssnet_torch.data import sample_folder
+        >>> from ssnet_torch.retrieval import index_images
+        >>> folder = tempfile.mkdtemp()
+        >>> _ = index_images(sample_folder() / "cat", folder, "bow", settings={"num_codewords": 8})
+        >>> len(open_index(folder))
+        12
     """
     describer, store = read(Path(folder).expanduser().resolve(), backbone, pool)
     store.snapshot()

@@ -1,22 +1,21 @@
 """Compare recipes at retrieval."""
 
-import time
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
-from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.models.registry import create_model
-from ssnet_torch.models.running import show_progress
+from ssnet_torch.models.running import seeded
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer
 from ssnet_torch.retrieval.metrics import retrieval_metrics
-from ssnet_torch.training.devices import autocast, default_device, usable_device
-from ssnet_torch.training.protocols import Result, settings_for_each
-from ssnet_torch.training.solving import fit_to_images
+from ssnet_torch.training.devices import autocast, usable_device
+from ssnet_torch.training.protocols import measure_each, seeds_of, settings_for_each
+from ssnet_torch.training.results import Result
+from ssnet_torch.training.solving import fit_to_images, outputs_for
 
 
 def evaluate_retrieval(
@@ -41,26 +40,27 @@ def evaluate_retrieval(
 
     Any splits of the data are joined. ``dims`` and ``whiten`` are as for :func:`index_images`, and the other arguments
     as for :func:`ssnet_torch.training.evaluate`.
+
+    Example:
+        >>> images = ImageSet.from_paths(torch.rand(8, 3, 40, 40), ["cat", "dog"] * 4)
+        >>> (result,) = evaluate_retrieval(images, ["bow"], settings={"num_codewords": 4}, progress=False)
+        >>> list(result.summary())
+        ['precision_at_10', 'precision_at_20', 'map']
     """
-    own = settings_for_each(recipes, settings or {})
-    if repeats < 1:
-        raise ValueError(f"repeats must be at least 1, got {repeats}.")
+    own, seeds, place = settings_for_each(recipes, settings or {}), seeds_of(seed, repeats), usable_device(device)
     splits = open_data(data, training=False, skip_unreadable=skip_unreadable).values()
     images = ImageSet.from_paths([item for split in splits for item in split.items])
     labels = torch.cat([split.membership() for split in splits])
-    place, results = usable_device(device or default_device()), [Result(recipe) for recipe in recipes]
-    work = [(result, run_seed) for run_seed in range(seed, seed + repeats) for result in results]
-    for result, run_seed in show_progress(work, "Evaluating", progress):
-        start = time.perf_counter()
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(run_seed)
+    options: dict[str, Any] = {"batch_size": batch_size, "cache": cache, "progress": progress}
+
+    def measure(result: Result, run_seed: int) -> None:
+        with seeded(run_seed):
             model = create_model(result.recipe, backbone, 0, pretrained, **own[result.recipe])
         describer = Describer(model, dims, whiten).to(place)
         with autocast(place, precision):
-            fit_to_images(describer, images, batch_size=batch_size, cache=cache, seed=run_seed, progress=progress)
-            with cached_features(describer, cache):
-                descriptors = describer.describe_all(images, batch_size, progress)
+            fit_to_images(describer, images, seed=run_seed, **options)
+            descriptors = outputs_for(model, images, describer, **options)
         result.runs.append(retrieval_metrics(descriptors, labels))
         result.descriptor_length = describer.out_features
-        result.seconds += time.perf_counter() - start
-    return results
+
+    return measure_each(recipes, seeds, measure, progress)

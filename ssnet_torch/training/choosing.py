@@ -10,9 +10,9 @@ from torch import nn
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.models.registry import create_model
-from ssnet_torch.models.running import show_progress
+from ssnet_torch.models.running import seeded, show_progress
 from ssnet_torch.nn.fittable import Fittable
-from ssnet_torch.training.devices import default_device
+from ssnet_torch.training.devices import usable_device
 from ssnet_torch.training.metrics import classification_metrics
 from ssnet_torch.training.solving import fit_to_images
 
@@ -52,6 +52,12 @@ def choose_settings(
         settings: Those that stay fixed.
         share_stages: Fit PCA and codebooks once, for all trials. Use it only for settings that act after those
             stages, as the lambdas do.
+
+    Example:
+        >>> images = ImageSet.from_paths(torch.rand(8, 3, 40, 40), ["cat", "dog"] * 4)
+        >>> trials = choose_settings(images, "bow", {"num_codewords": [4, 8]}, progress=False)
+        >>> sorted(trial.settings["num_codewords"] for trial in trials)
+        [4, 8]
     """
     if images.labels is None:
         raise ValueError("Choosing settings needs labelled images.")
@@ -59,16 +65,16 @@ def choose_settings(
         if not isinstance(values, list | tuple | range) or not values:
             raise ValueError(f"The candidates for {name} must be a list of one or more values, got {values!r}.")
     grid = [dict(zip(candidates, values, strict=True)) for values in itertools.product(*candidates.values())]
+    place = usable_device(device)
     trials: list[Trial] = []
     fitted: dict[str, Fittable] = {}
     for chosen in show_progress(grid, "Trying settings", progress):
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with seeded(seed):
             model = create_model(recipe, backbone, len(images.classes), pretrained, **(settings or {}) | chosen)
         stages = {name: stage for name, stage in model.named_modules() if isinstance(stage, Fittable)}
         if share_stages and trials:
             _copy_stages(fitted, stages)
-        model.to(device or default_device())
+        model.to(place)
         logits, labels = fit_to_images(model, images, batch_size=batch_size, seed=seed, progress=progress)  # type: ignore[misc]
         trials.append(Trial(chosen, classification_metrics(logits, labels)))
         fitted = stages
@@ -77,7 +83,7 @@ def choose_settings(
 
 def _copy_stages(sources: dict[str, Fittable], targets: dict[str, Fittable]) -> None:
     def shapes(stages: dict[str, Fittable]) -> dict[str, list[torch.Size]]:
-        return {name: [value.shape for value in stage.parameters()] for name, stage in stages.items()}
+        return {name: [value.shape for value in stage.state_dict().values()] for name, stage in stages.items()}
 
     if shapes(sources) != shapes(targets):
         raise ValueError("These candidates change the fitted stages, so they cannot share them: drop share_stages.")

@@ -4,7 +4,6 @@ import os
 from typing import Any
 
 import pytorch_lightning as pl
-import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from torchvision.transforms import v2
@@ -12,12 +11,13 @@ from torchvision.transforms import v2
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.loading import image_loader
 from ssnet_torch.data.sources import open_data
-from ssnet_torch.data.splits import hold_out, split_per_class
+from ssnet_torch.data.splits import check_counts, hold_out, split_per_class
 from ssnet_torch.models.ranks import rank_and_size
+from ssnet_torch.models.running import seeded
 
 
 class ImageDataModule(pl.LightningDataModule):
-    """Batches of ``(list of uint8 images, labels)``. Every image is checked before any long work.
+    """Batches of B uint8 ``(3, H, W)`` images, as a list, and their labels. Every image is checked before long work.
 
     Args:
         root: A folder of class folders; a folder with ``train/``, ``val/`` and ``test/`` of those; or a CSV with the
@@ -34,6 +34,13 @@ class ImageDataModule(pl.LightningDataModule):
         multilabel: Whether an image may have several classes, even if none here has.
         skip_unreadable: Whether to leave out unreadable images with a warning, instead of stopping.
         seed: Decides the splits, the order of the batches and the augmentation.
+
+    Example:
+        >>> from ssnet_torch.data import sample_folder
+        >>> data = ImageDataModule(sample_folder(), val_fraction=0.25)
+        >>> data.setup()
+        >>> data.splits
+        {'train': ImageSet(72 images, 8 classes), 'val': ImageSet(24 images, 8 classes)}
     """
 
     def __init__(
@@ -67,8 +74,7 @@ class ImageDataModule(pl.LightningDataModule):
         self._resumed_epoch = 0
         if self.splits:
             return
-        if self.train_per_class is None and (self.val_per_class or self.test_per_class):
-            raise ValueError("val_per_class and test_per_class go with train_per_class.")
+        check_counts(self.train_per_class, self.val_per_class, self.test_per_class)
         splits = open_data(
             self.root, training=stage in (None, "fit"), multilabel=self.multilabel, skip_unreadable=self.skip_unreadable
         )
@@ -145,8 +151,7 @@ class _Augmented(Dataset):
         return len(self.images)
 
     def __getitem__(self, key: tuple[int, int]) -> tuple[Tensor, Tensor]:
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(key[1])
+        with seeded(key[1]):
             image, label = self.images[key[0]]
             if self.min_crop is not None:
                 shape = image.shape[2] / image.shape[1]

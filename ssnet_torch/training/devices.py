@@ -6,13 +6,14 @@ _HALVES = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.floa
 
 
 def default_device() -> str:
+    """CUDA if there is a GPU, and else the CPU: never MPS, which has no float64."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def usable_device(name: str | torch.device) -> torch.device:
-    """The device of that name, once it is sure that it works."""
+def usable_device(name: str | torch.device | None) -> torch.device:
+    """The device of that name, or else the default one, once it is sure that it works."""
     try:
-        return torch.empty(0, device=name).device
+        return torch.empty(0, device=name or default_device()).device
     except (RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).partition("\n")[0][:100]
         raise ValueError(f"Cannot use the device {name!r} ({cause}): give cpu, or a GPU such as cuda:0.") from error

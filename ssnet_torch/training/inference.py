@@ -73,18 +73,3 @@ class _Files(Dataset):
 
     def __getitems__(self, indices: list[int]) -> list[tuple[Path, Tensor | str]]:
         return read_together(self.__getitem__, indices)
-
-
-def label_and_score(logits: Tensor, classes: Sequence[str], multilabel: bool) -> tuple[str, float | str]:
-    """The likeliest class and its probability; for a multi-label model, all above one half, joined by ``|``.
-
-    Example:
-        >>> label_and_score(torch.tensor([0.0, 1.0]), ["cat", "dog"], multilabel=False)
-        ('dog', 0.731059)
-    """
-    chances = logits.double().sigmoid() if multilabel else logits.double().softmax(0)
-    ranked = [(classes[k], round(float(chances[k]), 6)) for k in chances.argsort(descending=True, stable=True)]
-    if not multilabel:
-        return ranked[0]
-    likely = [pair for pair in ranked if pair[1] > 0.5] or ranked[:1]
-    return "|".join(name for name, _ in likely), "|".join(str(chance) for _, chance in likely)

@@ -5,10 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torchmetrics.functional import classification as tm
 
-
-def probabilities(logits: Tensor, multilabel: bool) -> Tensor:
-    """``(n, K)`` probabilities, in float64 so that confident ones do not tie."""
-    return logits.double().sigmoid() if multilabel else logits.double().softmax(1)
+from ssnet_torch.training.predictions import probabilities
 
 
 def classification_loss(logits: Tensor, labels: Tensor, label_smoothing: float = 0.0) -> Tensor:

@@ -10,11 +10,13 @@ from torch import Tensor, nn
 from ssnet_torch.models.checkpoints import RECORD, Model, check_same_model, rebuild, record_in, record_of
 from ssnet_torch.models.fitting import fit_head, fit_stages
 from ssnet_torch.models.inputs import prepare
+from ssnet_torch.models.labelling import are_named, take_labelling
 from ssnet_torch.models.registry import create_model, plain_settings
 from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.training.datamodule import ImageDataModule
-from ssnet_torch.training.metrics import classification_loss, classification_metrics, probabilities
+from ssnet_torch.training.metrics import classification_loss, classification_metrics
 from ssnet_torch.training.optimizers import fine_tuning_optimizer, warm_cosine
+from ssnet_torch.training.predictions import probabilities
 from ssnet_torch.training.solving import fit_to_images
 from ssnet_torch.training.tally import Tally
 
@@ -22,6 +24,7 @@ from ssnet_torch.training.tally import Tally
 class ClassifierModule(pl.LightningModule):
     """Fit a model's stages and solve its head; then, with ``finetune``, train all of it by gradient steps.
 
+    It maps a ``(B, 3, H, W)`` tensor or a list of images to ``(B, K)`` logits.
     It logs ``loss``, ``accuracy``, ``mean_class_accuracy``, ``map`` and the count of ``images``, each after ``val_``
     or ``test_``.
 
@@ -41,6 +44,12 @@ class ClassifierModule(pl.LightningModule):
             it does in a recipe with a pretrained backbone.
         cache: Where a frozen backbone's maps are kept: a folder, true for the usual one, or false for nowhere.
         seed: Decides which rows the stages are fitted to, and where codebooks start.
+
+    Example:
+        >>> module = ClassifierModule("gap", "resnet18", pretrained=False)
+        >>> module.build(num_classes=5)  # Trainer.fit does this, with the data's classes.
+        >>> module([torch.rand(3, 40, 60)]).shape
+        torch.Size([1, 5])
     """
 
     model: nn.Module
@@ -117,10 +126,10 @@ class ClassifierModule(pl.LightningModule):
                 self.trainer.fit_loop.setup_data()
                 batches: Any = self.trainer.train_dataloader
                 fit_stages(self, batches, seed=seed, progress=progress)
-                held_out = fit_head(self, batches, progress=progress)
+                if held_out := fit_head(self, batches, progress=progress):
+                    take_labelling(self._labelling, batches, *held_out)
         if held_out is not None:
             self.cross_validation, self.last_scored = classification_metrics(*held_out), held_out
-            self._labelling.multilabel = held_out[1].ndim == 2
         elif not self.finetune:
             raise ValueError("This module has no linear head to solve, so it has to be trained: set finetune=True.")
         self.solved = True
@@ -198,7 +207,7 @@ class ClassifierModule(pl.LightningModule):
         if not classes or (self.trainer.state.fn == "fit" and not self.solved):
             return
         # A model whose classes were never named can only take as many names in their order.
-        unnamed = classes == [str(index) for index in range(len(classes))] and set(classes).isdisjoint(given)
+        unnamed = not are_named(classes) and set(classes).isdisjoint(given)
         if not (unnamed and len(given) == len(classes)):
             data.use_classes(classes, self._labelling.multilabel)
 

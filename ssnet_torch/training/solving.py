@@ -1,5 +1,6 @@
 """Fit a model to a set of images without gradient steps, and run it over another."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,9 +13,9 @@ from ssnet_torch.models.fitting import fit_head, fit_stages
 from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.model import ImageModel
 from ssnet_torch.models.registry import create_model
-from ssnet_torch.models.running import evaluating, show_progress, to_device_of
+from ssnet_torch.models.running import evaluating, seeded, show_progress, to_device_of
 from ssnet_torch.models.svm import check_size
-from ssnet_torch.training.devices import default_device, usable_device
+from ssnet_torch.training.devices import usable_device
 
 # A stage's sample of rows is no better for coming from more images, and each stage costs a pass over them.
 STAGE_IMAGES = 1000
@@ -57,18 +58,40 @@ def solved_model(
     **options: Any,
 ) -> ImageModel:
     """A new model with the images' classes, if they have any, fitted by :func:`fit_to_images` with ``options``."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         model = create_model(recipe, backbone, len(images.classes), pretrained, **settings)
     model.classes, model.multilabel = images.classes, images.multilabel
-    fit_to_images(model.to(usable_device(device or default_device())), images, seed=seed, **options)
+    fit_to_images(model.to(usable_device(device)), images, seed=seed, **options)
     return model
 
 
 def outputs_for(
-    model: nn.Module, images: ImageSet, *, batch_size: int = 16, cache: str | bool = True, progress: bool = True
+    model: nn.Module,
+    images: ImageSet,
+    function: Callable[[Any], Tensor] | None = None,
+    *,
+    batch_size: int = 16,
+    cache: str | bool = True,
+    progress: bool = True,
 ) -> Tensor:
-    """A model's outputs for a set of images, on the CPU."""
+    """A model's ``(n, K)`` logits or ``(n, F)`` descriptors for a set of images, on the CPU.
+
+    Args:
+        model: It runs where its weights are, in eval mode. Unless it is a recipe's, the images are resized and
+            normalised for it by its ``pretrained_cfg``.
+        images: The n images. Their labels are not used.
+        function: What to call on the model's input, such as ``model.describe``. By default the model itself.
+        cache: Where a recipe's backbone maps are kept: a folder, True for the usual one, or False for nowhere.
+
+    Example:
+        >>> model = create_model("gap", "resnet18", num_classes=5, pretrained=False, scales=[32])
+        >>> images = ImageSet.from_paths(torch.rand(3, 3, 40, 60))
+        >>> outputs_for(model, images, cache=False).shape, outputs_for(model, images, model.describe, cache=False).shape
+        (torch.Size([3, 5]), torch.Size([3, 512]))
+    """
+    if not isinstance(images, ImageSet) or not len(images):
+        raise ValueError("Expected an ImageSet with at least one image: make one with ImageSet.from_paths.")
+    run = function or model
     with evaluating(model), cached_features(model, cache):
-        batches = show_progress(image_loader(images, batch_size), "Testing", progress)
-        return torch.cat([model(prepare(model, to_device_of(model, batch))).cpu() for batch, _ in batches])
+        batches = show_progress(image_loader(images, batch_size), "Reading images", progress)
+        return torch.cat([run(prepare(model, to_device_of(model, batch))).cpu() for batch, _ in batches])

@@ -125,7 +125,7 @@ def test_evaluate_reports_each_run_and_their_spread(root, capsys):
     assert f"{100 * np.mean(accuracies):.1f} ± {100 * np.std(accuracies, ddof=1):.1f}" in capsys.readouterr().out
 
 
-def test_evaluate_draws_in_a_new_folder_that_is_never_among_the_classes(monkeypatch, capsys):
+def test_evaluate_draws_in_a_new_folder_that_is_never_among_the_classes(monkeypatch):
     command = ["evaluate", write_classes(Path("photos"), [3, 3]).resolve(), "--train-per-class", 2, *RANDOM]
     Path("runs/photos-evaluation").mkdir(parents=True)
     Path("runs/photos-evaluation/comparison.png").write_text("mine")
@@ -136,8 +136,7 @@ def test_evaluate_draws_in_a_new_folder_that_is_never_among_the_classes(monkeypa
 
     monkeypatch.chdir("photos")
     assert main(command) == 0
-    assert "use --pictures DIR" in capsys.readouterr().out
-    assert not Path("runs").exists()
+    assert Path(".runs/photos-evaluation/comparison.png").exists() and not Path("runs").exists()
 
 
 def test_demo_draws_its_picture(capsys):

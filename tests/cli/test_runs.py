@@ -1,6 +1,7 @@
 """What can go wrong around a run: its folder, its options, and the files that it is given."""
 
 import csv
+import itertools
 import json
 import os
 import shutil
@@ -14,6 +15,7 @@ from PIL import Image
 
 from ssnet_torch import create_model, load, save
 from ssnet_torch.cli import main
+from ssnet_torch.training import classification_metrics
 from tests.photos import BACKBONE, CLASSES, write_classes
 
 GAP = ["--model.recipe", "gap", "--model.backbone", BACKBONE, "--model.pretrained", "false", "--trainer.devices", "1"]
@@ -69,6 +71,9 @@ def test_a_place_that_cannot_be_written_is_found_first(run, command, capsys):
 def test_results_replace_neither_an_image_nor_a_link(run, capsys):
     assert main(["predict", run / "best.ckpt", "photos", "--out", "photos/down/0.png"]) == 1
     assert "would overwrite" in capsys.readouterr().err
+    os.link("photos/down/0.png", "twin.png")
+    assert main(["explain", run / "best.ckpt", "photos/down/0.png", "--out", "twin.png"]) == 1
+    assert "would overwrite" in capsys.readouterr().err
     Path("latest.csv").symlink_to("labels.csv")
     assert main(["predict", run / "best.ckpt", "photos", "--out", "latest.csv"]) == 0
     assert Path("latest.csv").is_symlink() and len(Path("labels.csv").read_text().splitlines()) == 13
@@ -98,6 +103,46 @@ def test_short_runs_name_a_model_only_if_there_is_one(option, capsys):
     assert main(["fit", *data, *short, *GAP]) == 0
     named = "The model is" in capsys.readouterr().out
     assert named == Path("runs/photos/best.ckpt").exists() == (option != "fast_dev_run=true")
+
+
+def test_a_run_from_inside_the_data_does_not_become_a_class(monkeypatch, caplog):
+    monkeypatch.chdir("photos")
+    assert main(["fit", "--data.root", ".", *GAP]) == 0
+    assert "inside the data" not in caplog.text
+    assert main(["fit", "--data.root", ".", "--out", "second", *GAP]) == 0
+    assert "inside the data" in caplog.text
+    assert load(".runs/photos/best.ckpt").classes == load("second/best.ckpt").classes == CLASSES
+
+
+def test_fine_tuning_that_does_harm_leaves_the_solved_model_even_after_resuming(capsys):
+    options = ["--data.root", "photos", "--data.val_fraction", 0.25, "--model.cache", "false", *GAP]
+    assert main(["fit", *options, "--out", "frozen"]) == 0
+    ruinous = ["--model.finetune", "true", "--model.backbone_lr", 0.1, "--out", "tuned"]
+    for more in (["--trainer.max_epochs", 1], ["--trainer.max_epochs", 2, "--ckpt_path", "tuned/last.ckpt"]):
+        assert main(["fit", *options, *ruinous, *more]) == 0
+        assert "did not lower the validation loss" in capsys.readouterr().out
+        torch.testing.assert_close(load("tuned/best.ckpt").state_dict(), load("frozen/best.ckpt").state_dict())
+    assert not torch.equal(*(next(load(f"tuned/{name}.ckpt").parameters()) for name in ("best", "last")))
+
+
+def test_weights_that_end_between_validations_compete(monkeypatch):
+    def falling(logits, labels):
+        return classification_metrics(logits, labels) | {"loss": next(losses)}
+
+    losses = itertools.count(9.0, -1)
+    monkeypatch.setattr("ssnet_torch.training.module.classification_metrics", falling)
+    options = [
+        "--data.val_fraction",
+        0.25,
+        "--data.batch_size",
+        3,
+        "--model.finetune",
+        "true",
+        "--trainer.max_steps",
+        2,
+    ]
+    assert main(["fit", "--data.root", "photos", *options, *GAP]) == 0
+    assert torch.load("runs/photos/best.ckpt")["global_step"] == 2
 
 
 def test_mistakes_get_a_short_message(run, capsys):

@@ -13,7 +13,7 @@ from PIL import Image
 from ssnet_torch import create_model, replace_head
 from ssnet_torch.data import read_image
 from ssnet_torch.retrieval import index_images, open_index
-from tests.photos import BACKBONE, SMALL, stripes, write_classes
+from tests.photos import BACKBONE, QUICK, SMALL, stripes, write_classes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 WORDS = {"recipe": "roi_bow", "settings": {"num_codewords": 16}}
@@ -34,7 +34,7 @@ def each_finds_itself(index, count):
         assert dict(matches)[query] < 1e-2
 
 
-@pytest.mark.parametrize("dims", [0, 6])
+@pytest.mark.parametrize("dims", [0, 32])
 def test_search_ranks_by_the_distance_between_the_descriptors(dims, photos, device):
     index_images(photos, "index", backbone=BACKBONE, pretrained=False, settings=SMALL, dims=dims, device=str(device))
     index, query = open_index("index", device=device), stripes(1, 99)
@@ -88,6 +88,17 @@ def test_an_index_refuses_another_model(other, photos):
     assert index_images(photos, "index", **WORDS)[1].unchanged == 12
     with pytest.raises(ValueError, match="The index exists, and its"):
         index_images(photos, "index", **other)
+
+
+@pytest.mark.parametrize("first", [1, 2])
+@pytest.mark.parametrize("recipe", ["gap", "ssnet"])
+def test_an_index_grows_from_very_few_images_and_says_when_it_has_outgrown_them(recipe, first, photos, caplog):
+    model = {"backbone": BACKBONE, "pretrained": False, "settings": QUICK[recipe], "dims": 0}
+    index_images(sorted(photos.glob("down/*"))[:first], "index", recipe, **model)
+    index, _ = index_images(photos, "index")
+    each_finds_itself(index, 12)
+    assert all(match.path.parent.name == "slanted" for match in index.search([stripes(2, 99)], top=2)[0])
+    assert ("fitted to just" in caplog.text) == (first == 1)
 
 
 def test_a_folder_of_other_files_is_left_alone(photos):

@@ -82,3 +82,8 @@ def test_an_error_on_one_rank_is_raised_on_both(run):
 def test_the_fit_command_solves_an_svm_on_two_ranks(run):
     scores = json.loads((run[1] / "command" / "metrics.json").read_text())
     assert scores["test_images"] == 11 and scores["test_accuracy"] > 0.8
+
+
+def test_the_solved_model_competes_on_two_ranks(run):
+    assert torch.load(run[1] / "harmed" / "best.ckpt")["global_step"] == 0
+    assert json.loads((run[1] / "harmed" / "metrics.json").read_text())["val_images"] == 5

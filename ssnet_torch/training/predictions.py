@@ -1,0 +1,26 @@
+"""From logits to probabilities and labels."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+
+def probabilities(logits: Tensor, multilabel: bool) -> Tensor:
+    """``(..., K)`` probabilities, in float64 so that confident ones do not tie."""
+    return logits.double().sigmoid() if multilabel else logits.double().softmax(-1)
+
+
+def label_and_score(logits: Tensor, classes: Sequence[str], multilabel: bool) -> tuple[str, float | str]:
+    """The likeliest class and its probability; for a multi-label model, all above one half, joined by ``|``.
+
+    Example:
+        >>> import torch
+        >>> label_and_score(torch.tensor([0.0, 1.0]), ["cat", "dog"], multilabel=False)
+        ('dog', 0.731059)
+    """
+    chances = probabilities(logits, multilabel)
+    ranked = [(classes[k], round(float(chances[k]), 6)) for k in chances.argsort(descending=True, stable=True)]
+    if not multilabel:
+        return ranked[0]
+    likely = [pair for pair in ranked if pair[1] > 0.5] or ranked[:1]
+    return "|".join(name for name, _ in likely), "|".join(str(chance) for _, chance in likely)
