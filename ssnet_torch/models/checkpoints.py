@@ -12,6 +12,7 @@ from ssnet_torch.models.backbones import create_network
 from ssnet_torch.models.model import ImageModel
 from ssnet_torch.models.registry import create_model, plain_settings
 from ssnet_torch.models.replace import PooledClassifier, replace_head
+from ssnet_torch.models.running import uncompiled
 
 FORMAT_VERSION = 1
 RECORD = "ssnet_torch"
@@ -34,7 +35,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         >>> load(path).classes
         ['0', '1']
     """
-    model = getattr(model, "_orig_mod", model)  # The model inside torch.compile's wrapper.
+    model = uncompiled(model)
     if not isinstance(model, Model):
         raise ValueError(f"save takes a model from create_model or replace_head, got {type(model).__name__}.")
     checkpoint = {RECORD: record_of(model), "state_dict": model.state_dict(prefix=_PREFIX)} | _LIGHTNING

@@ -7,6 +7,7 @@ from torch import Tensor, nn
 
 from ssnet_torch.functional.images import Images, resize
 from ssnet_torch.models.model import ImageModel
+from ssnet_torch.models.running import uncompiled
 from ssnet_torch.nn.backbone import IMAGENET
 
 
@@ -16,6 +17,7 @@ def prepare(model: nn.Module, images: Images) -> Any:
     Recipes resize and normalise for themselves. Other models get the size, mean and spread of their ``pretrained_cfg``,
     or else ImageNet's. A batch of floats is taken to be the model's input already.
     """
+    model = uncompiled(model)
     if isinstance(model, ImageModel) or (isinstance(images, Tensor) and images.dtype != torch.uint8):
         return images
     config: dict[str, Any] = IMAGENET | getattr(model, "pretrained_cfg", {})

@@ -38,6 +38,11 @@ def show_progress(items: Iterable[Any], title: str, wanted: bool) -> Iterable[An
     return tqdm(items, title, leave=False, delay=0.5, mininterval=0.5, disable=not wanted or rank_and_size()[0] > 0)
 
 
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module inside ``torch.compile``'s wrapper, if it is in one."""
+    return getattr(module, "_orig_mod", module)
+
+
 def to_device_of(module: nn.Module, inputs: Any) -> Any:
     """Move a tensor, or a list or dataclass of them, to the module's device."""
     device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
