@@ -1,3 +1,4 @@
+import math
 import pickle
 
 import numpy as np
@@ -51,9 +52,12 @@ def test_the_encoder_works_in_a_cross_validated_pipeline(recipe, photos):
 def test_a_search_over_a_pipeline_reaches_the_encoder_s_settings_and_pickles(photos):
     pipeline = make_pipeline(ImageEncoder(**OPTIONS), KNeighborsClassifier(1))
     search = GridSearchCV(pipeline, {"imageencoder__settings__reduce_to": [4, 6]}, cv=2).fit(*photos)
-    width = search.best_params_["imageencoder__settings__reduce_to"] + 3
+    width = search.best_params_["imageencoder__settings__reduce_to"]
+    # A triangle for each of three layers, with three channels for the place; and the whole image's averages and theirs.
+    averages = sum(search.best_estimator_[0].model_.backbone.channels)
+    length = 3 * math.comb(width + 4, 2) + averages + math.comb(width + 1, 2)
     descriptors = pickle.loads(pickle.dumps(search)).best_estimator_[0].transform(photos[0])
-    assert descriptors.shape == (len(photos[0]), width * (width + 1))
+    assert descriptors.shape == (len(photos[0]), length)
     np.testing.assert_allclose(descriptors, search.best_estimator_[0].transform(photos[0]), atol=1e-6)
 
 

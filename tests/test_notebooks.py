@@ -12,6 +12,7 @@ EXPECTED = {
     "1_quick_start": (
         4,
         """
+import torch
 assert (logits.argmax(1) == test.labels).float().mean() > 0.9
 assert classifier.score(test.names, test.labels) > 0.9
 torch.testing.assert_close(loaded([image])[0], logits[hardest], atol=1e-2, rtol=0)

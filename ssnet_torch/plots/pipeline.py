@@ -130,7 +130,7 @@ def _hatching(pixels: np.ndarray) -> np.ndarray:
 
 def _weights(xy: Tensor, region: Tensor, weights: Tensor, pixels: np.ndarray) -> Panel:
     """The image, tinted by the mean weight of the nearest features."""
-    # Scales may share a grid. Showing either one of a place's weights would speckle the picture.
+    # Scales may share a grid, and then the nearest feature would be either of two.
     xy, place = xy.unique(dim=0, return_inverse=True)
     weights = weights.new_zeros(len(xy)).scatter_reduce(0, place, weights, "mean", include_self=False)
     region = region.new_zeros(len(xy)).scatter_reduce(0, place, region, "amax", include_self=False)

@@ -71,9 +71,9 @@ def evaluate(
 
     def measure(result: Result, run: tuple[int, dict[str, ImageSet]]) -> None:
         run_seed, split = run
-        building = {"pretrained": pretrained, "settings": own[result.recipe], "device": place, "seed": run_seed}
+        building: dict[str, Any] = {"pretrained": pretrained, "settings": own[result.recipe], "seed": run_seed}
         with autocast(place, precision):
-            model = solved_model(result.recipe, backbone, split["train"], **building | options)
+            model = solved_model(result.recipe, backbone, split["train"], device=place, **building | options)
             logits = outputs_for(model, split["test"], **options)
         result.runs.append(classification_metrics(logits, split["test"].labels))  # type: ignore[arg-type]
         result.descriptor_length = model.out_features

@@ -26,7 +26,7 @@ def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
     _check_free(folder, resumed)
     check_writable(folder / "best.ckpt")
     if isinstance(data, str) and joins_data(folder, data):
-        logger.warning("%s is inside the data, so a later run would take it for more: move it out afterwards.", folder)
+        logger.warning("%s is inside the data, so a later run would read it as data: move it afterwards.", folder)
     return folder
 
 
