@@ -15,12 +15,13 @@ class _SignedPower(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, alpha: float) -> Tensor:
         ctx.save_for_backward(x)
         ctx.alpha = alpha
-        return x.sign() * x.abs() ** alpha
+        return x.abs().pow_(alpha).mul_(x.sign())
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         (x,) = ctx.saved_tensors
-        return grad * (ctx.alpha * x.abs() ** (ctx.alpha - 1)).clamp(max=_MAX_SLOPE), None
+        slope = x.abs().pow_(ctx.alpha - 1).clamp(max=_MAX_SLOPE / ctx.alpha)
+        return slope.mul_(ctx.alpha).mul_(grad), None
 
 
 @full_precision
@@ -51,6 +52,22 @@ def safe_rsqrt(x: Tensor) -> Tensor:
     return torch.where(vanishing, 0, torch.where(vanishing, 1, x).sqrt() / torch.where(vanishing, 1, x))
 
 
+class _SumOfSquares(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:
+        ctx.save_for_backward(x)
+        return (x * x).sum(axes, keepdim=True)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.saved_tensors[0] * (2 * grad), None
+
+
+def sum_of_squares(x: Tensor, *axes: int) -> Tensor:
+    """The axes are kept. Its backward is one pass over x, where autograd's is three."""
+    return _SumOfSquares.apply(x, axes)
+
+
 @full_precision
 def l2_normalize(x: Tensor) -> Tensor:
     """Scale the last axis to unit length. A zero vector stays zero and gets a zero gradient.
@@ -60,4 +77,4 @@ def l2_normalize(x: Tensor) -> Tensor:
         tensor([[0.6000, 0.8000],
                 [0.0000, 0.0000]])
     """
-    return x * safe_rsqrt((x * x).sum(-1, keepdim=True))
+    return x * safe_rsqrt(sum_of_squares(x, -1))

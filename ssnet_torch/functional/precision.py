@@ -28,6 +28,12 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     return wrapper
 
 
+def product_for(x: Tensor, left: Tensor, right: Tensor) -> Tensor:
+    """``left @ right`` in the shape and layout of x. A pass over tensors of two layouts is many times slower."""
+    transposed = not torch.compiler.is_compiling() and x.stride(-1) != 1
+    return ((right.mT @ left.mT).mT if transposed else left @ right).sum_to_size(x.shape)
+
+
 class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, b: Tensor) -> Tensor:
@@ -40,11 +46,11 @@ class _Matmul(torch.autograd.Function):
         grad_a = grad_b = None
         with torch.autocast(grad.device.type, enabled=False):
             if ctx.needs_input_grad[0]:
-                grad_a = (grad @ b.mT).sum_to_size(a.shape)
+                grad_a = product_for(a, grad, b.mT) if b.ndim > 2 else grad @ b.mT
             if ctx.needs_input_grad[1] and b.ndim == 2:
                 grad_b = a.flatten(0, -2).mT @ grad.flatten(0, -2)
             elif ctx.needs_input_grad[1]:
-                grad_b = (a.mT @ grad).sum_to_size(b.shape)
+                grad_b = product_for(b, a.mT, grad)
         return grad_a, grad_b
 
 

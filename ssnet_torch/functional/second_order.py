@@ -12,7 +12,7 @@ from torch import Tensor
 from ssnet_torch.functional.checks import check_mask
 from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.newton_schulz import inverse_sqrt, wide_enough
-from ssnet_torch.functional.normalize import safe_rsqrt
+from ssnet_torch.functional.normalize import safe_rsqrt, sum_of_squares
 from ssnet_torch.functional.precision import full_precision
 from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt, widest
 from ssnet_torch.functional.symmetric import gram, upper, upper_congruence
@@ -49,8 +49,8 @@ def _one_if_finite(x: Tensor) -> Tensor:
 def unit_rms(x: Tensor, mask: Tensor | None = None) -> Tensor:
     """Scale each image's ``(B, N, C)`` features so that the mean eigenvalue of their mean outer product is one."""
     rows = _rows(x, mask)
-    energy = (rows * rows).sum((1, 2), keepdim=True) / (_count(rows, mask) * x.shape[2])
-    return (rows * safe_rsqrt(energy))[:, : x.shape[1]]
+    energy = sum_of_squares(rows, 1, 2) / (_count(rows, mask) * x.shape[2])
+    return x if x.shape[1] == 0 else rows * safe_rsqrt(energy)
 
 
 @full_precision
