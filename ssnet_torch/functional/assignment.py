@@ -7,7 +7,8 @@ from torch import Tensor
 from ssnet_torch.functional.checks import check_rows
 from ssnet_torch.functional.codes import expand_codes
 from ssnet_torch.functional.masks import masked, nan_unless_finite
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.mixture import lift
+from ssnet_torch.functional.precision import full_precision, matmul, widen
 from ssnet_torch.kernels.nearest import nearest
 
 
@@ -81,9 +82,12 @@ def soft_assign(
     x, codebook = masked(x, mask), codebook.to(x.dtype)
     if neighbors is not None:
         return expand_codes(*soft_pairs(x, codebook, sigma, neighbors), len(codebook), mask)
+    center, weight = soft_form(codebook, sigma)
+    return masked(matmul(lift(x, center, squares=False), weight.T).softmax(-1), mask)
+
+
+def soft_form(codebook: Tensor, sigma: float | Tensor) -> tuple[Tensor, Tensor]:
+    """Soft assignments are the softmax of ``cat([x - center, 1]) @ weight.T``. Centring keeps an offset harmless."""
     center = codebook.detach().mean(0)
     codebook = codebook - center
-    # The bias rides inside the product, which spares a pass over N x K.
-    weight = torch.cat([codebook, -0.5 * codebook.square().sum(1, keepdim=True)], dim=1) / sigma**2
-    lifted = torch.cat([x - center, 1 + nan_unless_finite(x)], dim=-1)
-    return masked(matmul(lifted, weight.T).softmax(-1), mask)
+    return center, torch.cat([codebook, -0.5 * codebook.square().sum(1, keepdim=True)], dim=1) / widen(sigma) ** 2

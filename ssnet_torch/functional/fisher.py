@@ -7,8 +7,9 @@ from torch import Tensor
 
 from ssnet_torch.functional.checks import check_rows
 from ssnet_torch.functional.codes import Partitions, joined_sizes, whole_images
-from ssnet_torch.functional.mixture import NEGLIGIBLE, mixture_statistics
+from ssnet_torch.functional.mixture import NEGLIGIBLE
 from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.statistics import mixture_statistics
 
 
 def fisher_vector(x: Tensor, means: Tensor, variances: Tensor, priors: Tensor, mask: Tensor | None = None) -> Tensor:

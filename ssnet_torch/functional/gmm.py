@@ -8,7 +8,8 @@ from torch import Tensor
 from ssnet_torch.functional.assignment import nearest_codewords
 from ssnet_torch.functional.codes import whole_images
 from ssnet_torch.functional.kmeans import kmeans, label_sums
-from ssnet_torch.functional.mixture import NEGLIGIBLE, mixture_statistics
+from ssnet_torch.functional.mixture import NEGLIGIBLE
+from ssnet_torch.functional.statistics import mixture_statistics
 
 
 def gaussian_mixture(

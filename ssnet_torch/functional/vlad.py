@@ -4,12 +4,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.assignment import nearest_codewords
+from ssnet_torch.functional.assignment import nearest_codewords, soft_form
 from ssnet_torch.functional.checks import check_rows
 from ssnet_torch.functional.codes import Partitions, covered, whole_images
 from ssnet_torch.functional.masks import masked, nan_unless_finite
-from ssnet_torch.functional.mixture import mixture_statistics
-from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.mixture import lift, posteriors
+from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.statistics import mixture_statistics, region_moments, suits_sparse_kernel
 
 
 def vlad(x: Tensor, codebook: Tensor, mask: Tensor | None = None, *, sigma: float | Tensor | None = None) -> Tensor:
@@ -35,10 +36,22 @@ def vlad(x: Tensor, codebook: Tensor, mask: Tensor | None = None, *, sigma: floa
 
 
 @full_precision
-def as_mixture(codebook: Tensor, sigma: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The means, variances and priors of the mixture whose posteriors are the soft assignments."""
+def soft_shares(x: Tensor, codebook: Tensor, sigma: float | Tensor) -> Tensor:
+    """``(B, N, K)``: :func:`soft_assign`, with the shares that soft VLAD neglects at zero."""
+    center, weight = soft_form(codebook.to(x.dtype), sigma)
+    return posteriors(matmul(lift(x, center, squares=False), weight.T))
+
+
+def _soft_vlads(x: Tensor, codebook: Tensor, partitions: Partitions, sigma: float | Tensor) -> Tensor:
     ones = torch.ones_like(codebook)
-    return codebook, ones * sigma**2, ones[:, 0] / len(codebook)
+    mixture = codebook, ones * sigma**2, ones[:, 0] / len(codebook)
+    # The kernel's backward would spend half its time on second moments, which VLAD does not use.
+    if suits_sparse_kernel(x) and not (torch.is_grad_enabled() and (x.requires_grad or codebook.requires_grad)):
+        return mixture_statistics(x, *mixture, partitions)[1][:, :, 0].flatten(2)
+    center, weight = soft_form(codebook, sigma)
+    lifted = lift(x, center, covered(partitions), squares=False)
+    moments = region_moments(posteriors(matmul(lifted, weight.T)), lifted, partitions)
+    return (moments[..., :-1] - moments[..., -1:] * (codebook - center)).flatten(2)
 
 
 @full_precision
@@ -46,7 +59,7 @@ def region_vlads(x: Tensor, codebook: Tensor, partitions: Partitions, sigma: flo
     """``(B, R, K * C)``: :func:`vlad` of each region, with partitions joined along R."""
     codebook = codebook.to(x.dtype)
     if sigma is not None:
-        return mixture_statistics(x, *as_mixture(codebook, sigma), partitions)[1][:, :, 0].flatten(2)
+        return _soft_vlads(x, codebook, partitions, sigma)
     x = masked(x, covered(partitions))
     index = nearest_codewords(x, codebook)[..., 0]
     residuals = x - F.embedding(index, codebook)

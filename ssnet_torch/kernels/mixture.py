@@ -7,38 +7,57 @@ from torch import Tensor
 _ROWS_PER_SUM = 16_384
 
 
-@torch.library.custom_op("ssnet_torch::sparse_statistics", mutates_args=(), device_types="cpu")
-def sparse_statistics(
-    x: Tensor,
-    regions: Tensor,
-    num_regions: int,
-    means: Tensor,
-    center: Tensor,
-    weight: Tensor,
-    bias: Tensor,
-    min_posterior: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """:func:`ssnet_torch.functional.mixture.mixture_statistics` in float32, without gradients.
+def _pieces(x: Tensor) -> int:
+    """Into how many tasks each image's rows are cut."""
+    return max(-(-torch.get_num_threads() // max(len(x), 1)), -(-x.shape[1] // _ROWS_PER_SUM))
 
-    ``regions`` is ``(B, P, N)``: P partitions, whose labels share the range ``num_regions``.
-    """
-    from ssnet_torch.kernels.mixture_numba import accumulate
+
+def _run(loop: str, inputs: tuple[Tensor, ...], weight: Tensor, min_posterior: float, *rest: Tensor) -> None:
+    from ssnet_torch.kernels import mixture_numba
     from ssnet_torch.kernels.scores_numba import pack
     from ssnet_torch.kernels.threads import parallel_for
 
-    inputs = [part.detach().contiguous().numpy() for part in (x, regions, means, center)]
-    if inputs[1].max(initial=-1) >= num_regions:
-        raise ValueError(f"Got the region {inputs[1].max()}, but only {num_regions} regions: raise num_regions.")
-    batch, length, _ = x.shape
-    pieces = max(-(-torch.get_num_threads() // max(batch, 1)), -(-length // _ROWS_PER_SUM))
-    counts = x.new_zeros(batch, pieces, num_regions, len(means))
-    sums = x.new_zeros(batch, pieces, num_regions, 2, *means.shape)
-    likelihood = x.new_zeros(batch, pieces, dtype=torch.float64)
-    if batch:
-        outputs = [part.flatten(0, 1).numpy() for part in (counts, sums, likelihood)]
-        panels = pack(weight.detach().numpy(), bias.detach().numpy())
-        parallel_for(accumulate, batch * pieces, *inputs, panels, min_posterior, *outputs)
-    return counts.sum(1), sums.sum(1), likelihood.sum(1).float()
+    if tasks := len(inputs[0]) * _pieces(inputs[0]):
+        before, after = ([part.detach().contiguous().numpy() for part in parts] for parts in (inputs, rest))
+        panels = pack(weight[:, :-1].detach().numpy(), weight[:, -1].detach().numpy())
+        parallel_for(getattr(mixture_numba, loop), tasks, *before, panels, min_posterior, *after)
+
+
+@torch.library.custom_op("ssnet_torch::sparse_statistics", mutates_args=(), device_types="cpu")
+def sparse_statistics(
+    x: Tensor, regions: Tensor, num_regions: int, means: Tensor, center: Tensor, weight: Tensor, min_posterior: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """:func:`ssnet_torch.functional.statistics.mixture_statistics` in float32.
+
+    ``regions`` is ``(B, P, N)``: P partitions, whose labels share the range ``num_regions``. With ``y = x - center``,
+    the log densities are ``cat([y, y * y, 1]) @ weight.T``.
+    """
+    if (last := regions.numpy().max(initial=-1)) >= num_regions:
+        raise ValueError(f"Got the region {last}, but only {num_regions} regions: raise num_regions.")
+    shape = (len(x), _pieces(x))
+    counts, sums = x.new_zeros(*shape, num_regions, len(means)), x.new_zeros(*shape, num_regions, 2, *means.shape)
+    likelihood = x.new_zeros(shape, dtype=torch.float64)
+    outputs = (part.flatten(0, 1) for part in (counts, sums, likelihood))
+    _run("accumulate", (x, regions, means, center), weight, min_posterior, *outputs)
+    sums, likelihood = sums.sum(1), likelihood.sum(1).float()
+    sums[likelihood.isnan()] = torch.nan
+    return counts.sum(1), sums, likelihood
+
+
+def sparse_statistics_backward(
+    grad_counts: Tensor,
+    grad_sums: Tensor,
+    x: Tensor,
+    regions: Tensor,
+    means: Tensor,
+    center: Tensor,
+    weight: Tensor,
+    min_posterior: float,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of x and of the weight. The posteriors are found again, not stored."""
+    grads = x.new_zeros(x.shape), x.new_zeros(len(x) * _pieces(x), *weight.shape)
+    _run("differentiate", (x, regions, means, center), weight, min_posterior, weight, grad_counts, grad_sums, *grads)
+    return grads[0], grads[1].sum(0)
 
 
 @sparse_statistics.register_fake

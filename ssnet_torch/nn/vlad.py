@@ -7,8 +7,10 @@ from torch import Tensor
 
 from ssnet_torch.functional.assignment import hard_assign
 from ssnet_torch.functional.codes import Partitions, joined_sizes
-from ssnet_torch.functional.mixture import log_densities, posteriors
-from ssnet_torch.functional.vlad import as_mixture, region_vlads
+from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.projected_vlad import projected_vlad
+from ssnet_torch.functional.standardize import standardize
+from ssnet_torch.functional.vlad import region_vlads, soft_shares
 from ssnet_torch.nn.codebook_pool import CodebookPool
 from ssnet_torch.nn.kmeans import KMeans
 from ssnet_torch.nn.residual import ResidualEncoder
@@ -38,7 +40,7 @@ class VLAD(ResidualEncoder):
 
     def shares(self, x: Tensor) -> Tensor:
         if self.soft:
-            return posteriors(log_densities(x, *as_mixture(self.codebook.centers, self.codebook.sigma)))
+            return soft_shares(x, self.codebook.centers, self.codebook.sigma)
         return hard_assign(x, self.codebook.centers)
 
     def terms(self, x: Tensor, index: Tensor) -> Tensor:
@@ -67,6 +69,8 @@ class VLADPool(CodebookPool):
         torch.Size([2, 8192])
     """
 
+    encoder: VLAD
+
     def __init__(
         self,
         in_channels: int,
@@ -78,3 +82,13 @@ class VLADPool(CodebookPool):
     ) -> None:
         encoder = VLAD(min(in_channels, reduce_to), num_codewords, soft=True, trainable=trainable, random_start=True)
         super().__init__(in_channels, encoder, alpha, trainable)
+
+    def _mean_code(self, cells: LocalFeatures, padded: bool) -> Tensor:
+        reduce, book = self.reduce, self.encoder.codebook
+        (_, n, c), (k, d) = cells.values.shape, book.centers.shape
+        # Fitting needs to see the reduced cells, and many codewords make it cheaper to form them.
+        if reduce.collector or book.collector or k * c * (2 * n + d) > n * d * (c + 2 * k):
+            return super()._mean_code(cells, padded)
+        x, mask = standardize(cells.values, cells.mask), cells.mask if padded else None
+        sums = projected_vlad(x, reduce.weight, reduce.mean, book.centers, book.sigma, mask)
+        return sums / cells.mask.sum(1, keepdim=True).clamp(min=1)

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ssnet_torch.functional.mixture import mixture_statistics
+from ssnet_torch.functional.statistics import mixture_statistics
 from ssnet_torch.kernels.mixture import sparse_statistics
 from tests.reference import encoders
 
@@ -24,9 +24,32 @@ def test_equals_the_literal_sums(length):
         assert_close(likelihood[b].double(), densities.logsumexp(1).sum(), rtol=1e-5, atol=0)
 
 
+@pytest.mark.parametrize(("length", "size"), [(1, 1), (97, 70), (17_000, 5)])
+@pytest.mark.parametrize("order", [1, 2])
+def test_gradients_equal_those_of_the_literal_sums(length, size, order):
+    inputs = [torch.randn(2, length, 3), 2 * torch.randn(size, 3), 0.5 + torch.rand(size, 3), torch.rand(size) + 0.1]
+    partitions = [(torch.randint(-1, 2, (2, length)), 2), (torch.randint(-1, 3, (2, length)), 3)]
+    members = torch.stack([region == label for region, count in partitions for label in range(count)], 1).double()
+    upstream = torch.randn(2, 5, size), torch.randn(2, 5, 2, size, 3)
+
+    def literal(x, means, *rest):
+        shares, residuals = torch.stack([encoders.posteriors(rows, means, *rest) for rows in x]), x[:, :, None] - means
+        terms = shares[..., None] * torch.stack([residuals, residuals**2])
+        return members @ shares, torch.einsum("brn,obnkc->brokc", members, terms)
+
+    def gradients(function, dtype):
+        leaves = [part.to(dtype, copy=True).requires_grad_() for part in inputs]
+        grads = torch.autograd.grad(function(*leaves), leaves, [g.to(dtype) for g in upstream], create_graph=order == 2)
+        return grads if order == 1 else torch.autograd.grad(grads[0].square().sum(), leaves)
+
+    found = gradients(lambda *leaves: mixture_statistics(*leaves, partitions)[:2], torch.float32)
+    for ours, expected in zip(found, gradients(literal, torch.float64), strict=True):
+        assert (ours - expected).norm() <= 2e-4 * expected.norm() + 1e-4
+
+
 def arguments(label):
     regions = torch.full((2, 1, 7), label)
-    return torch.randn(2, 7, 3), regions, 2, torch.randn(4, 3), torch.zeros(3), torch.randn(4, 6), torch.randn(4), 1e-6
+    return torch.randn(2, 7, 3), regions, 2, torch.randn(4, 3), torch.zeros(3), torch.randn(4, 7), 1e-6
 
 
 def test_opcheck():

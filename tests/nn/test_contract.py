@@ -92,6 +92,23 @@ def test_gradcheck(name, device):
 
 
 @each_layer
+def test_float32_gradients_equal_those_that_gradcheck_sees(name, device):
+    """Some kernels serve float32 only."""
+    subject, (x, mask) = fitted(name, device), inputs(name, device)
+    found = differentiate(subject, x, mask)
+    assert_near(found, differentiate(subject.double(), x.double(), mask), 2e-3)
+
+
+@pytest.mark.parametrize("name", ["GeneralizedMaxPool", "FisherPool", "VLADPool", "GaussianMixture"])
+@pytest.mark.parametrize("few", [False, True])
+def test_second_derivatives(name, few, device):
+    subject, (x, mask) = fitted(name, device).double(), inputs(name, device)
+    x, mask = (x[:, :, :1], mask[:, :1]) if few and name in POOLS else (x, mask)
+    variables = [x.double().requires_grad_(), *subject.parameters()]
+    assert torch.autograd.gradgradcheck(lambda x, *_: subject(x, mask), variables, fast_mode=True, nondet_tol=1e-10)
+
+
+@each_layer
 def test_ties_and_zeros_have_finite_gradients(name, device):
     subject, (x, mask) = fitted(name, device), inputs(name, device, 4)
     x[1], x[2], x[3] = 0, 1, torch.eye(*x.shape[-2:]) if x.ndim > 2 else 1e-30

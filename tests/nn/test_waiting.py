@@ -49,7 +49,10 @@ def run_without_waiting(monkeypatch):
 
 
 def both_passes(name, size, masked, device):
-    pool, maps = fitted(name, device), torch.randn(2, C, *size, device=device, requires_grad=True)
+    # In float64 the CPU leaves its own kernels aside, and does what a GPU does.
+    dtype = torch.float64 if device == "cpu" else torch.float32
+    pool = fitted(name, device).to(dtype)
+    maps = torch.randn(2, C, *size, dtype=dtype, device=device, requires_grad=True)
     mask = maps[:, 0] > -1 if masked else None
     return lambda: pool(maps, mask).sum().backward()
 
