@@ -5,7 +5,8 @@ from ssnet_torch.functional.coordinates import append_coordinates
 from ssnet_torch.functional.dense_sift import dense_sift
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps
 from ssnet_torch.functional.fisher import fisher_vector
-from ssnet_torch.functional.gmp import generalized_max_pool, gmp_block_weights, gmp_ridge_weights, gmp_weights
+from ssnet_torch.functional.gmp import gmp_block_weights, gmp_weights
+from ssnet_torch.functional.gmp_ridge import generalized_max_pool, gmp_ridge_weights
 from ssnet_torch.functional.llc import llc
 from ssnet_torch.functional.match_kernels import chi2_distance, chi2_kernel, intersection_kernel, linear_kernel
 from ssnet_torch.functional.matrix import matrix_log, matrix_sqrt

@@ -1,6 +1,5 @@
 """Generalized max pooling: weights that let rare features count as much as frequent ones (SSNet section 3.2.1)."""
 
-import torch
 from torch import Tensor
 
 from ssnet_torch.functional.checks import check_mask
@@ -63,49 +62,12 @@ def gmp_block_weights(
         tensor([[[0.2500, 0.0000]]])
     """
     _check(codes, xy, lambda1, lambda2, sigma)
-    rows, xy = _rows(codes, mask), _rows(xy, mask)
+    rows, xy = precise_rows(codes, mask), precise_rows(xy, mask)
     matrix, gram = gmp_system(rows @ rows.mT, closeness(xy, sigma), mask.to(rows.device), lambda1, lambda2)
     return solve(matrix, gram.sum(-1)).to(codes.dtype).to(codes.device)
 
 
-@full_precision
-def gmp_ridge_weights(codes: Tensor, mask: Tensor | None = None, *, ridge: float) -> Tensor:
-    """The ``(B, N)`` weights ``(K + ridge * I)^-1 @ 1`` of ``(B, N, C)`` codes (SSNet Eq. 22); 0 for masked rows.
-
-    Example:
-        >>> gmp_ridge_weights(torch.tensor([[[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]]), ridge=1.0)
-        tensor([[0.3333, 0.3333, 0.5000]])
-    """
-    rows = _rows(codes, mask)
-    weights = _solve_ridge(rows, torch.ones_like(rows[..., 0]), ridge).to(codes.dtype).to(codes.device)
-    return weights if mask is None else torch.where(mask, weights, 0)
-
-
-@full_precision
-def generalized_max_pool(codes: Tensor, mask: Tensor | None = None, *, ridge: float) -> Tensor:
-    """Pool ``(B, N, C)`` codes to the ``(B, C)`` vector whose dot product with each of them is nearest to 1.
-
-    It solves the smaller of the C x C system of SSNet Eq. 18 and the N x N system of Eq. 22, which agree.
-
-    Example:
-        >>> generalized_max_pool(torch.tensor([[[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]]), ridge=1e-6)
-        tensor([[1.0000, 1.0000]])
-    """
-    rows = _rows(codes, mask)
-    if rows.shape[-2] > rows.shape[-1]:
-        pooled = _solve_ridge(rows.mT, rows.sum(-2), ridge)
-    else:
-        pooled = (_solve_ridge(rows, torch.ones_like(rows[..., 0]), ridge)[..., None, :] @ rows)[..., 0, :]
-    return pooled.to(codes.dtype).to(codes.device)
-
-
-def _solve_ridge(rows: Tensor, target: Tensor, ridge: float) -> Tensor:
-    if ridge <= 0:
-        raise ValueError(f"ridge must be positive, since the codes' Gram matrix can be singular; got {ridge}.")
-    return solve(rows @ rows.mT + ridge * torch.eye(rows.shape[-2], dtype=rows.dtype, device=rows.device), target)
-
-
-def _rows(x: Tensor, mask: Tensor | None) -> Tensor:
+def precise_rows(x: Tensor, mask: Tensor | None) -> Tensor:
     """Rows in float64, since a Gram matrix squares the condition number, with the masked ones at zero."""
     check_mask(mask, x.shape[:-1])
     return where_float64_works(masked(x, mask)).double()

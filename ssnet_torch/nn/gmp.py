@@ -4,8 +4,8 @@ from torch import Tensor, nn
 
 from ssnet_torch.functional.checks import check_maps
 from ssnet_torch.functional.features import flatten_maps
-from ssnet_torch.functional.gmp import generalized_max_pool, gmp_weights
-from ssnet_torch.functional.normalize import l2_normalize, safe_rsqrt
+from ssnet_torch.functional.gmp import gmp_weights
+from ssnet_torch.functional.gmp_ridge import unit_max_pool
 from ssnet_torch.functional.precision import widen
 
 
@@ -47,8 +47,7 @@ class GeneralizedMaxPool(nn.Module):
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
         check_maps(self, maps, self.in_channels)
         features = flatten_maps(widen(maps), mask)
-        energy = features.values.square().sum((1, 2)) / features.mask.sum(1).clamp(min=1)
-        return l2_normalize(generalized_max_pool(features.values * safe_rsqrt(energy)[:, None, None], ridge=self.ridge))
+        return unit_max_pool(features.values, features.mask, ridge=self.ridge)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, ridge={self.ridge}"

@@ -4,7 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ssnet_torch.functional.gmp import generalized_max_pool, gmp_block_weights, gmp_ridge_weights, gmp_weights
+from ssnet_torch.functional.gmp import gmp_block_weights, gmp_weights
+from ssnet_torch.functional.gmp_ridge import generalized_max_pool, gmp_ridge_weights
 from tests.reference import gmp as reference
 
 SETTINGS = {"lambda1": 0.7, "lambda2": 0.3, "sigma": 0.6}
