@@ -5,6 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssnet_torch.functional.masks import nan_unless_finite
+
 
 def widest(x: Tensor) -> Tensor:
     """``x`` in float64 on devices that have it."""
@@ -24,15 +26,16 @@ class _Spectral(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, a: Tensor, eps: float | None, divided: bool) -> Tensor:
         # One matrix with NaN would make eigh raise for the whole batch.
-        finite = a.isfinite().flatten(1).all(1)[:, None, None]
-        t, vectors = torch.linalg.eigh(widest(torch.where(finite, a, 0)))
-        vectors = torch.where(finite, vectors, torch.nan)
+        t, vectors = torch.linalg.eigh(widest(a.nan_to_num(0, 0, 0)))
+        # Only the decomposition needs float64. The products are as accurate without it as the result can be.
+        vectors = vectors.to(a.dtype) + nan_unless_finite(a.flatten(1))[..., None]
         # Eigenvalues within the rounding error of the input or of the solver are zeros of a deficient rank.
         noise = max(torch.finfo(a.dtype).eps, a.shape[1] * torch.finfo(t.dtype).eps)
         t = torch.where(t > noise * t[:, -1:], t, 0)
         value, slope = _on_eigenvalues(t, eps, divided)
         ctx.save_for_backward(t, vectors, value, slope)
-        return ((vectors * value[:, None]) @ vectors.mT).to(a.dtype)
+        with torch.autocast(a.device.type, enabled=False):
+            return (vectors * value[:, None].to(a.dtype)) @ vectors.mT
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -44,8 +47,8 @@ class _Spectral(torch.autograd.Function):
             tied, (slope[:, :, None] + slope[:, None]) / 2, (value[:, :, None] - value[:, None]) / gap
         )
         with torch.autocast(grad.device.type, enabled=False):
-            inner = loewner * (vectors.mT @ grad.to(t.dtype) @ vectors)
-            return (vectors @ inner @ vectors.mT).to(grad.dtype), None, None
+            inner = (vectors.mT @ grad @ vectors).mul_(loewner.to(grad.dtype))
+            return vectors @ inner @ vectors.mT, None, None
 
 
 def spectral_sqrt(a: Tensor, *, divided: bool = False) -> Tensor:
