@@ -26,6 +26,10 @@ def count_sketch(x: Tensor, order: Tensor, signs: Tensor, out_features: int) -> 
     width = len(order)
     if x.ndim != 2 or x.shape[1] != width:
         raise ValueError(f"Expected vectors of shape (B, {width}), got {tuple(x.shape)}.")
+    if x.is_cpu:
+        buckets = torch.empty_like(order).scatter(0, order, torch.arange(width, device=x.device) % out_features)
+        signed = x * torch.empty_like(signs).scatter(0, order, signs).to(x.dtype)
+        return x.new_zeros(x.shape[0], out_features).scatter_add_(1, buckets.expand_as(x), signed)
     # Equal buckets make the sum a plain reduction, which unlike a scatter is deterministic on a GPU.
     dealt = F.pad(torch.gather(x, 1, order.expand_as(x)) * signs, (0, -width % out_features))
     return dealt.unflatten(1, (dealt.shape[1] // out_features, out_features)).sum(1)
