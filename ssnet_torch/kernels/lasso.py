@@ -14,6 +14,11 @@ def _slots(dictionary: Tensor) -> int:
     return min(dictionary.shape[0], dictionary.shape[1] + 1)
 
 
+def _epsilon(x: Tensor) -> float:
+    """The relative rounding error of the atoms' dot products."""
+    return 16 * torch.finfo(x.dtype).eps
+
+
 def _identity(size: int, like: Tensor) -> Tensor:
     return torch.eye(size, dtype=like.dtype, device=like.device)
 
@@ -50,7 +55,7 @@ def _(x: Tensor, dictionary: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     from ssnet_torch.kernels.threads import parallel_for
 
     x, dictionary = x.detach(), dictionary.detach()
-    gram, epsilon = (dictionary @ dictionary.T).numpy(), 16 * torch.finfo(x.dtype).eps
+    gram, epsilon = (dictionary @ dictionary.T).numpy(), _epsilon(x)
     values = x.new_zeros(len(x), _slots(dictionary))
     index = torch.zeros_like(values, dtype=torch.int64)
     for chunk, *out in zip(*(part.split(1024) for part in (x, index, values)), strict=True):
@@ -65,8 +70,7 @@ def _(x: Tensor, dictionary: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     return x.new_empty(shape), x.new_empty(shape, dtype=torch.int64)
 
 
-@torch.library.custom_op("ssnet_torch::lasso_backward", mutates_args=())
-def _lasso_backward(
+def backward_in_torch(
     grad: Tensor, x: Tensor, dictionary: Tensor, values: Tensor, index: Tensor
 ) -> tuple[Tensor, Tensor]:
     """On its support a code solves ``code @ atoms @ atoms.T = x @ atoms.T - alpha * sign(code)``."""
@@ -77,12 +81,29 @@ def _lasso_backward(
             used = (code != 0)[..., None]
             support = dictionary[atoms] * used
             gram = support @ support.mT
-            gram.diagonal(dim1=1, dim2=2).mul_(1 + 16 * torch.finfo(x.dtype).eps).add_(~used[..., 0])
+            gram.diagonal(dim1=1, dim2=2).mul_(1 + _epsilon(x)).add_(~used[..., 0])
             adjoint = torch.cholesky_solve(upstream[..., None] * used, torch.linalg.cholesky_ex(gram).L)
             pull, residual = adjoint.mT @ support, rows[:, None] - code[:, None] @ support
             grad_x.append(pull[:, 0])
             grad_dictionary.index_add_(0, atoms.flatten(), (adjoint * residual - code[..., None] * pull).flatten(0, 1))
     return torch.cat(grad_x), grad_dictionary
+
+
+_lasso_backward = torch.library.custom_op("ssnet_torch::lasso_backward", backward_in_torch, mutates_args=())
+
+
+@_lasso_backward.register_kernel("cpu")
+def _(grad: Tensor, x: Tensor, dictionary: Tensor, values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    from ssnet_torch.kernels.lasso_numba import differentiate_rows
+    from ssnet_torch.kernels.threads import parallel_for
+
+    with torch.autocast("cpu", enabled=False):
+        gram = dictionary.detach() @ dictionary.detach().T
+    gram.diagonal().mul_(1 + _epsilon(x))
+    inputs = [part.detach().contiguous().numpy() for part in (grad, x, dictionary, values, index, gram)]
+    grad_x, pieces = x.new_zeros(x.shape), x.new_zeros(torch.get_num_threads(), *dictionary.shape)
+    parallel_for(differentiate_rows, len(pieces), *inputs, _epsilon(x), grad_x.numpy(), pieces.numpy())
+    return grad_x, pieces.sum(0)
 
 
 @_lasso_backward.register_fake

@@ -1,4 +1,4 @@
-"""The CPU loop of :mod:`ssnet_torch.kernels.lasso`: an exact active-set method."""
+"""The CPU loops of :mod:`ssnet_torch.kernels.lasso`: an exact active-set method, and its solution's gradient."""
 
 import numpy as np
 
@@ -88,3 +88,42 @@ def solve_rows(
                 for i in range(known, size):
                     atoms[i], signs[i], code[i] = atoms[i + 1], signs[i + 1], code[i + 1]
                 code[size] = 0
+
+
+@jit
+def differentiate_rows(
+    start: int,
+    stop: int,
+    grad: np.ndarray,
+    x: np.ndarray,
+    dictionary: np.ndarray,
+    values: np.ndarray,
+    index: np.ndarray,
+    gram: np.ndarray,
+    epsilon: float,
+    grad_x: np.ndarray,
+    grad_dictionary: np.ndarray,
+) -> None:
+    """Each task is one piece of the rows, and has its own ``grad_dictionary``."""
+    slots, width, pieces = index.shape[1], x.shape[1], len(grad_dictionary)
+    factor, adjoint, atoms = np.empty((slots, slots)), np.empty(slots), np.empty(slots, np.int64)
+    code, residual = np.empty(slots, x.dtype), np.empty(width, x.dtype)
+    for piece in range(start, stop):
+        for n in range(len(x) * piece // pieces, len(x) * (piece + 1) // pieces):
+            size = 0
+            for i in range(slots):
+                atoms[size], code[size], adjoint[size] = index[n, i], values[n, i], grad[n, i]
+                size += values[n, i] != 0
+            _extend(factor, gram, atoms, 0, size, epsilon * gram[atoms[0], atoms[0]])
+            _solve(factor, adjoint, size)
+            for c in range(width):
+                residual[c] = x[n, c]
+            for i in range(size):
+                k, weight, pull = atoms[i], code[i], x.dtype.type(adjoint[i])
+                for c in range(width):
+                    grad_x[n, c] += pull * dictionary[k, c]
+                    residual[c] -= weight * dictionary[k, c]
+            for i in range(size):
+                k, weight, pull = atoms[i], code[i], x.dtype.type(adjoint[i])
+                for c in range(width):
+                    grad_dictionary[piece, k, c] += pull * residual[c] - weight * grad_x[n, c]

@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from ssnet_torch.kernels.lasso import lasso, lasso_by_admm
+from ssnet_torch.kernels.lasso import backward_in_torch, lasso, lasso_by_admm
 from tests.functional.test_sparse_code import objective, scikit_learn_codes
 
 
@@ -13,6 +13,16 @@ def test_the_iteration_for_other_devices_reaches_scikit_learns_objective(device,
     codes = torch.zeros(30, size).scatter_add(1, index.cpu(), values.cpu())
     best = objective(x, atoms, scikit_learn_codes(x, atoms, alpha), alpha)
     assert objective(x, atoms, codes, alpha).sum() < 1.01 * best.sum()
+
+
+@pytest.mark.parametrize(("size", "width"), [(5, 20), (70, 6), (150, 17)])
+def test_the_backward_for_other_devices_agrees_with_the_cpus(device, size, width):
+    """The contract's gradcheck vouches for the CPU's."""
+    x, atoms = (F.normalize(torch.randn(count, width).double()).requires_grad_() for count in (30, size))
+    values, index = lasso(x, atoms, 0.05)
+    grad = torch.randn_like(values)
+    found = backward_in_torch(*(part.detach().to(device) for part in (grad, x, atoms, values, index)))
+    torch.testing.assert_close(found, torch.autograd.grad(values, (x, atoms), grad), check_device=False)
 
 
 def test_opcheck(device):
