@@ -24,7 +24,7 @@ class HardAssignment(SparseEncoder):
 
     def __init__(self, in_features: int, num_codewords: int = 1000, **codebook: Any) -> None:
         super().__init__(in_features, num_codewords)
-        self.codebook = KMeans(in_features, num_codewords, **codebook).requires_grad_(False)
+        self.codebook = KMeans(in_features, num_codewords, fit_sigma=False, **codebook).requires_grad_(False)
 
     def _pairs(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return hard_pairs(x, self.codebook.centers)
@@ -60,7 +60,7 @@ class SoftAssignment(SparseEncoder):
         if sigma is not None and sigma <= 0:
             raise ValueError(f"sigma must be positive, or None to fit it, got {sigma}.")
         self.sigma, self.neighbors = sigma, neighbors
-        self.codebook = KMeans(in_features, num_codewords, **codebook)
+        self.codebook = KMeans(in_features, num_codewords, fit_sigma=sigma is None, **codebook)
 
     def _sigma(self) -> float | Tensor:
         return self.codebook.sigma if self.sigma is None else self.sigma

@@ -12,12 +12,11 @@ from ssnet_torch.nn.fittable import Fittable
 class KMeans(Fittable):
     """``(K, C)`` ``centers`` fitted by k-means. It maps ``(B, N, C)`` or ``(B, C)`` rows to their nearest's index.
 
-    Fitting also sets ``sigma``, the width of soft assignment that rebuilds the rows best.
-
     Args:
         in_features: C.
         num_codewords: K.
         iterations: The most steps of Lloyd's algorithm.
+        fit_sigma: Whether fitting also sets ``sigma``, the width of soft assignment that rebuilds the rows best.
         trainable: Whether gradients go on to train the centres.
         random_start: Whether it starts from random centres that suit rows of unit variance, instead of an error.
         max_samples: The most rows that :func:`ssnet_torch.fit` gathers.
@@ -36,21 +35,24 @@ class KMeans(Fittable):
         num_codewords: int,
         *,
         iterations: int = 100,
+        fit_sigma: bool = True,
         trainable: bool = True,
         random_start: bool = False,
         max_samples: int = 100_000,
     ) -> None:
         super().__init__(max_samples=max_samples, random_start=random_start)
         self.in_features, self.num_codewords, self.iterations = in_features, num_codewords, iterations
+        self.fit_sigma = fit_sigma
         self.centers = nn.Parameter(initial_codewords(in_features, num_codewords, random_start), trainable)
         self.register_buffer("sigma", torch.tensor(1.0))
 
     def _fit(self, rows: Tensor, generator: torch.Generator) -> None:
         check_width(self, rows, self.in_features)
         centers = kmeans(rows, self.num_codewords, generator, iterations=self.iterations)
-        sample = rows[torch.randperm(len(rows), generator=generator, device=rows.device)[:2048]]
         self.centers.copy_(centers)
-        self.sigma.copy_(reconstruction_sigma(sample, centers))
+        if self.fit_sigma:
+            sample = rows[torch.randperm(len(rows), generator=generator, device=rows.device)[:2048]]
+            self.sigma.copy_(reconstruction_sigma(sample, centers))
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """int64 indices, with -1 outside the mask."""

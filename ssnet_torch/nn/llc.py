@@ -25,7 +25,7 @@ class LLC(SparseEncoder):
         super().__init__(in_features, num_codewords)
         check_neighbors(neighbors, num_codewords)
         self.neighbors, self.ridge = neighbors, ridge
-        self.codebook = KMeans(in_features, num_codewords, **codebook)
+        self.codebook = KMeans(in_features, num_codewords, fit_sigma=False, **codebook)
 
     def _pairs(self, x: Tensor) -> tuple[Tensor, Tensor]:
         return llc_pairs(x, self.codebook.centers, self.neighbors, self.ridge)

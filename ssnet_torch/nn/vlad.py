@@ -36,7 +36,7 @@ class VLAD(ResidualEncoder):
     def __init__(self, in_features: int, num_codewords: int = 128, *, soft: bool = False, **codebook: Any) -> None:
         super().__init__(in_features, num_codewords, orders=1)
         self.soft = soft
-        self.codebook = KMeans(in_features, num_codewords, **codebook)
+        self.codebook = KMeans(in_features, num_codewords, fit_sigma=soft, **codebook)
 
     def shares(self, x: Tensor) -> Tensor:
         if self.soft:

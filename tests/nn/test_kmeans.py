@@ -47,6 +47,12 @@ def test_sigma_follows_the_scale_of_the_rows():
     assert KMeans(4, 8).fit(1024 * rows).sigma == pytest.approx(1024 * KMeans(4, 8).fit(rows).sigma.item())
 
 
+def test_leaving_sigma_out_changes_no_centre():
+    rows = torch.randn(500, 4)
+    quick = KMeans(4, 8, fit_sigma=False).fit(rows)
+    assert quick.sigma == 1 and torch.equal(quick.centers, KMeans(4, 8).fit(rows).centers)
+
+
 def test_errors_name_the_cause():
     with pytest.raises(ValueError, match="8 codewords from 5 rows"):
         KMeans(4, 8).fit(torch.randn(5, 4))
