@@ -9,7 +9,7 @@ from ssnet_torch.functional.codes import expand_codes
 from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.mixture import lift
 from ssnet_torch.functional.precision import full_precision, matmul, widen
-from ssnet_torch.kernels.nearest import nearest
+from ssnet_torch.kernels.nearest import linear_form, nearest
 
 
 def check_neighbors(neighbors: int, num_codewords: int) -> None:
@@ -87,7 +87,6 @@ def soft_assign(
 
 
 def soft_form(codebook: Tensor, sigma: float | Tensor) -> tuple[Tensor, Tensor]:
-    """Soft assignments are the softmax of ``cat([x - center, 1]) @ weight.T``. Centring keeps an offset harmless."""
-    center = codebook.detach().mean(0)
-    codebook = codebook - center
-    return center, torch.cat([codebook, -0.5 * codebook.square().sum(1, keepdim=True)], dim=1) / widen(sigma) ** 2
+    """Soft assignments are the softmax of ``cat([x - center, 1]) @ weight.T``."""
+    center, weight, bias = linear_form(codebook)
+    return center, torch.cat([weight, bias[:, None]], dim=1) / widen(sigma) ** 2

@@ -25,8 +25,7 @@ def block_product(terms: Tensor, rows: Tensor, columns: Tensor, weight: Tensor, 
         from ssnet_torch.kernels.threads import parallel_for
 
         edges = torch.searchsorted(columns.contiguous(), torch.arange(len(weight) + 1))
-        arrays = [part.detach().contiguous().numpy() for part in (terms, rows, edges, weight, out)]
-        parallel_for(add_products, -(-weight.shape[2] // LANES), *arrays)
+        parallel_for(add_products, -(-weight.shape[2] // LANES), terms, rows, edges, weight, out)
         return out
     for block, (values, places) in zip(weight, _by_column(columns, len(weight), terms, rows), strict=True):
         out.index_add_(0, places, values @ block)

@@ -19,8 +19,7 @@ def upright_sift(
     from ssnet_torch.kernels.threads import parallel_for
 
     results = _allocate(images, mix, windows, step, bin_size, root, min_contrast)
-    arrays = [tensor.detach().contiguous().numpy() for tensor in (images, mix, windows, *results)]
-    parallel_for(describe_images, len(images), *arrays, step, bin_size, root, min_contrast)
+    parallel_for(describe_images, len(images), images, mix, windows, *results, step, bin_size, root, min_contrast)
     return results
 
 

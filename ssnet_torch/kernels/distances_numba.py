@@ -24,5 +24,5 @@ def _measure(start: int, stop: int, queries: np.ndarray, rows: np.ndarray, out: 
 def squared_distances(queries: Tensor, rows: Tensor) -> Tensor:
     """``(Q, n)``, from ``(Q, F)`` and ``(n, F)`` on the CPU, both float32 or both float64."""
     out = rows.new_empty(len(queries), len(rows))
-    parallel_for(_measure, len(rows), *(x.detach().contiguous().numpy() for x in (queries, rows, out)))
+    parallel_for(_measure, len(rows), queries, rows, out)
     return out

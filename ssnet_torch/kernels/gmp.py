@@ -55,7 +55,7 @@ def _blocks(codes: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
 def _loop(name: str, codes: Tensor, rows: Tensor, *others: Tensor) -> None:
     from ssnet_torch.kernels import gmp_numba, threads
 
-    threads.parallel_for(getattr(gmp_numba, name), len(rows), *(x.detach().numpy() for x in (codes, rows, *others)))
+    threads.parallel_for(getattr(gmp_numba, name), len(rows), codes, rows, *others)
 
 
 def _gram(codes: Tensor, rows: Tensor) -> Tensor:

@@ -95,10 +95,6 @@ def _loops(chi2: bool) -> tuple[Any, Any]:
     return forward, backward
 
 
-def _arrays(*tensors: Tensor) -> list[np.ndarray]:
-    return [tensor.detach().contiguous().numpy() for tensor in tensors]
-
-
 def pair_sums(a: Tensor, b: Tensor, chi2: bool) -> Tensor:
     out = a.new_zeros(len(a), len(b))
     if a.numel() == 0:
@@ -107,7 +103,7 @@ def pair_sums(a: Tensor, b: Tensor, chi2: bool) -> Tensor:
     symmetric = a.is_set_to(b)
     if symmetric:
         corners = corners[corners[:, 0] <= corners[:, 1]]
-    parallel_for(_loops(chi2)[0], len(corners), *_arrays(corners, a, b, out))
+    parallel_for(_loops(chi2)[0], len(corners), corners, a, b, out)
     out[a.amax(1).isnan()] = torch.nan
     return out.triu_().add_(out.triu(1).T) if symmetric else out
 
@@ -115,5 +111,5 @@ def pair_sums(a: Tensor, b: Tensor, chi2: bool) -> Tensor:
 def pair_sums_backward(grad: Tensor, a: Tensor, b: Tensor, chi2: bool) -> Tensor:
     out = a.new_zeros(a.shape)
     grad = torch.nn.functional.pad(grad, (0, -len(b) % 4))
-    parallel_for(_loops(chi2)[1], len(a), *_arrays(grad, a, b, out))
+    parallel_for(_loops(chi2)[1], len(a), grad, a, b, out)
     return out

@@ -55,12 +55,11 @@ def _(x: Tensor, dictionary: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     from ssnet_torch.kernels.threads import parallel_for
 
     x, dictionary = x.detach(), dictionary.detach()
-    gram, epsilon = (dictionary @ dictionary.T).numpy(), _epsilon(x)
+    gram, epsilon = dictionary @ dictionary.T, _epsilon(x)
     values = x.new_zeros(len(x), _slots(dictionary))
     index = torch.zeros_like(values, dtype=torch.int64)
     for chunk, *out in zip(*(part.split(1024) for part in (x, index, values)), strict=True):
-        correlations = (chunk @ dictionary.T).numpy()
-        parallel_for(solve_rows, len(chunk), correlations, gram, alpha, epsilon, *(part.numpy() for part in out))
+        parallel_for(solve_rows, len(chunk), chunk @ dictionary.T, gram, alpha, epsilon, *out)
     return values, index
 
 
@@ -100,9 +99,8 @@ def _(grad: Tensor, x: Tensor, dictionary: Tensor, values: Tensor, index: Tensor
     with torch.autocast("cpu", enabled=False):
         gram = dictionary.detach() @ dictionary.detach().T
     gram.diagonal().mul_(1 + _epsilon(x))
-    inputs = [part.detach().contiguous().numpy() for part in (grad, x, dictionary, values, index, gram)]
     grad_x, pieces = x.new_zeros(x.shape), x.new_zeros(torch.get_num_threads(), *dictionary.shape)
-    parallel_for(differentiate_rows, len(pieces), *inputs, _epsilon(x), grad_x.numpy(), pieces.numpy())
+    parallel_for(differentiate_rows, len(pieces), grad, x, dictionary, values, index, gram, _epsilon(x), grad_x, pieces)
     return grad_x, pieces.sum(0)
 
 

@@ -18,9 +18,8 @@ def _run(loop: str, inputs: tuple[Tensor, ...], weight: Tensor, min_posterior: f
     from ssnet_torch.kernels.threads import parallel_for
 
     if tasks := len(inputs[0]) * _pieces(inputs[0]):
-        before, after = ([part.detach().contiguous().numpy() for part in parts] for parts in (inputs, rest))
         panels = pack(weight[:, :-1].detach().numpy(), weight[:, -1].detach().numpy())
-        parallel_for(getattr(mixture_numba, loop), tasks, *before, panels, min_posterior, *after)
+        parallel_for(getattr(mixture_numba, loop), tasks, *inputs, panels, min_posterior, *rest)
 
 
 @torch.library.custom_op("ssnet_torch::sparse_statistics", mutates_args=(), device_types="cpu")

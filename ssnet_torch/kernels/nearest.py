@@ -4,16 +4,16 @@ import torch
 from torch import Tensor
 
 
-def _linear_form(codebook: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def linear_form(codebook: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Nearer codewords score higher in ``(x - center) @ weight.T + bias``. Centring keeps a large offset harmless."""
-    center = codebook.mean(0)
+    center = codebook.detach().mean(0)
     weight = codebook - center
     return center, weight, -0.5 * weight.square().sum(1)
 
 
 def nearest_in_torch(x: Tensor, codebook: Tensor, count: int) -> Tensor:
     """``(M, count)`` indices into a ``(K, C)`` codebook for ``(M, C)`` rows, nearest first."""
-    center, weight, bias = _linear_form(codebook)
+    center, weight, bias = linear_form(codebook)
     chunks = x.split(max(1, 2**24 // len(codebook)))
     return torch.cat([torch.addmm(bias, chunk - center, weight.T).topk(count).indices for chunk in chunks])
 
@@ -29,9 +29,9 @@ def _(x: Tensor, codebook: Tensor, count: int) -> Tensor:
     from ssnet_torch.kernels.scores_numba import pack
     from ssnet_torch.kernels.threads import parallel_for
 
-    center, weight, bias = (part.numpy() for part in _linear_form(codebook.detach()))
+    center, weight, bias = (part.numpy() for part in linear_form(codebook.detach()))
     out = torch.empty(len(x), count, dtype=torch.int64)
-    parallel_for(best_scores, len(x), x.detach().contiguous().numpy(), center, pack(weight, bias), out.numpy())
+    parallel_for(best_scores, len(x), x, center, pack(weight, bias), out)
     return out
 
 

@@ -29,9 +29,12 @@ def jit(function: Callable[..., Any]) -> Any:
 def parallel_for(loop: Callable[..., None], count: int, *args: Any) -> None:
     """Call ``loop(start, stop, *args)`` on even shares of ``range(count)``, one for each of torch's threads.
 
+    The loop gets tensors as contiguous arrays, so those that it writes to must be contiguous already.
+
     Those very threads do the work: they spin for milliseconds after each torch operation, and would take the cores
     from any others. Numba's own ``parallel=True`` is avoided because it kills forked loader workers.
     """
+    args = tuple(arg.detach().contiguous().numpy() if isinstance(arg, torch.Tensor) else arg for arg in args)
     threads = torch.get_num_threads()
     shares = min(count, threads)
     if shares <= 1:
