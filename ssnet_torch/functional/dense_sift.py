@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,6 @@ _OFFSETS = (-1.5, -0.5, 0.5, 1.5)
 _BIN_ANGLE = math.pi / 4
 
 
-@full_precision
 def dense_sift(
     images: Tensor,
     step: int = 4,
@@ -48,34 +48,59 @@ def dense_sift(
         >>> dense_sift(torch.rand(2, 3, 32, 48)).values.shape
         torch.Size([2, 45, 128])
     """
+    return dense_sift_scales(images, step, [bin_size], root, opponent, rotation_invariant, min_contrast)[0]
+
+
+@full_precision
+def dense_sift_scales(
+    images: Tensor,
+    step: int,
+    bin_sizes: Sequence[int],
+    root: bool,
+    opponent: bool,
+    rotation_invariant: bool,
+    min_contrast: float,
+) -> list[LocalFeatures]:
+    """:func:`dense_sift` for each bin size. They share the maps of the gradients' orientations."""
+    # The windows and the lattice need actual numbers, where torch.compile would make settings that vary symbolic.
+    step, bin_sizes = operator.index(step), [operator.index(bin_size) for bin_size in bin_sizes]
+    for bin_size in bin_sizes:
+        _check(images, step, bin_size)
+    images = images / 255 if images.dtype == torch.uint8 else images
+    mix, (height, width) = _constant(_PLANES[: 3 if opponent else 1], images), images.shape[2:]
+    by_kernel = _suits_kernel(images) and not rotation_invariant
+    maps = None if by_kernel else _orientation_maps((mix[:, :, None, None] * images[:, None]).sum(2))
+    scales = []
+    for bin_size in bin_sizes:
+        windows = _constant(_windows(bin_size), images)
+        ys, xs = (_positions(grid_length(n, step, bin_size), step, images) + 1.5 * bin_size for n in (height, width))
+        if maps is None:
+            values, histograms, color = upright_sift(images, mix, windows, step, bin_size, root, min_contrast)
+            angle = _dominant_angle(histograms)
+        else:
+            cells = _drop_flat(_upright_cells(maps, step, bin_size), min_contrast)
+            angle = _dominant_angle((cells[:, :, 0] * windows[1, :, None]).sum(2))
+            if rotation_invariant:
+                cells = _drop_flat(_turned_cells(maps, _grid(xs, ys), angle, bin_size), min_contrast)
+            values = _normalize((cells * windows[0, :, None]).flatten(3), root).flatten(2)
+            color = _mean_colors(images, xs, ys, bin_size)
+        xy = _grid((xs + 0.5) / width, (ys + 0.5) / height).repeat(images.shape[0], 1, 1)
+        mask = torch.ones_like(angle, dtype=torch.bool)
+        scales.append(LocalFeatures(values=values, xy=xy, mask=mask, angle=angle, color=color))
+    return scales
+
+
+def _check(images: Tensor, step: int, bin_size: int) -> None:
     if images.ndim != 4 or images.shape[1] != 3:
         raise ValueError(f"Expected images of shape (B, 3, H, W), got {tuple(images.shape)}.")
     if step < 1 or bin_size < 1:
         raise ValueError(f"step and bin_size must be at least 1, got {step} and {bin_size}.")
-    # The windows and the lattice need actual numbers, where torch.compile would make settings that vary symbolic.
-    step, bin_size = operator.index(step), operator.index(bin_size)
     height, width = images.shape[2:]
     if min(height, width) <= 3 * bin_size:
         raise ValueError(
             f"bin_size={bin_size} needs sides of {3 * bin_size + 1} pixels, got {height} x {width}: "
             "lower it, or use nn.DenseSIFT, which enlarges small images."
         )
-    images = images / 255 if images.dtype == torch.uint8 else images
-    mix, windows = _constant(_PLANES[: 3 if opponent else 1], images), _constant(_windows(bin_size), images)
-    ys, xs = (_positions(grid_length(side, step, bin_size), step, images) + 1.5 * bin_size for side in (height, width))
-    if _suits_kernel(images) and not rotation_invariant:
-        values, histograms, color = upright_sift(images, mix, windows, step, bin_size, root, min_contrast)
-        angle = _dominant_angle(histograms)
-    else:
-        maps = _orientation_maps((mix[:, :, None, None] * images[:, None]).sum(2))
-        cells = _drop_flat(_upright_cells(maps, step, bin_size), min_contrast)
-        angle = _dominant_angle((cells[:, :, 0] * windows[1, :, None]).sum(2))
-        if rotation_invariant:
-            cells = _drop_flat(_turned_cells(maps, _grid(xs, ys), angle, bin_size), min_contrast)
-        values = _normalize((cells * windows[0, :, None]).flatten(3), root).flatten(2)
-        color = _mean_colors(images, xs, ys, bin_size)
-    xy = _grid((xs + 0.5) / width, (ys + 0.5) / height).repeat(images.shape[0], 1, 1)
-    return LocalFeatures(values=values, xy=xy, mask=torch.ones_like(angle, dtype=torch.bool), angle=angle, color=color)
 
 
 def _suits_kernel(images: Tensor) -> bool:
@@ -119,7 +144,10 @@ def _orientation_maps(planes: Tensor) -> Tensor:
     square = dx * dx + dy * dy
     inverse = safe_rsqrt(square)
     turns = torch.atan2(dy, torch.where(inverse == 0, 1, dx)) / _BIN_ANGLE
-    return square * inverse * _share(turns - _positions(8, 1, planes)[:, None, None])
+    length, below = square * inverse, turns.detach().floor()
+    above, index = length * (turns - below), below.long()
+    maps = planes.new_zeros(*planes.shape[:2], 8, *planes.shape[2:])
+    return maps.scatter_add_(2, torch.cat([index, index + 1], dim=2) & 7, torch.cat([length - above, above], dim=2))
 
 
 def _slope(x: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssnet_torch.functional.dense_sift import dense_sift
+from ssnet_torch.functional.dense_sift import dense_sift_scales
 from ssnet_torch.functional.features import LocalFeatures, join_scales
 from ssnet_torch.functional.images import Images, at_own_size
 from ssnet_torch.functional.normalize import safe_rsqrt
@@ -61,20 +61,8 @@ class DenseSIFT(nn.Module):
         return at_own_size(self._extract, images, self.max_side, self.min_side)
 
     def _extract(self, images: Tensor) -> LocalFeatures:
-        features = join_scales(
-            [
-                dense_sift(
-                    images,
-                    self.step,
-                    bin_size,
-                    root=self.root,
-                    opponent=self.opponent,
-                    rotation_invariant=self.rotation_invariant,
-                    min_contrast=self.min_contrast,
-                )
-                for bin_size in self.bin_sizes
-            ]
-        )
+        settings = self.root, self.opponent, self.rotation_invariant, self.min_contrast
+        features = join_scales(dense_sift_scales(images, self.step, self.bin_sizes, *settings))
         values = features.values
         if self.mirror:
             values = torch.where(features.xy[..., :1] > 0.5, _mirrored(values), values)
