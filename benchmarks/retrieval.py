@@ -11,8 +11,9 @@ import torch
 
 from ssnet_torch import create_model, fit
 from ssnet_torch.data import ImageSet, image_loader, open_data
-from ssnet_torch.retrieval.describer import Describer
+from ssnet_torch.retrieval.describer import Describer, search_model
 from ssnet_torch.retrieval.metrics import retrieval_metrics
+from ssnet_torch.training.devices import autocast
 from ssnet_torch.training.solving import fit_to_images, outputs_for
 
 
@@ -38,9 +39,11 @@ def grids(images: ImageSet, args: argparse.Namespace) -> None:
 def recipes(images: ImageSet, args: argparse.Namespace) -> None:
     """Each recipe as an index holds it."""
     for recipe in args.recipes:
-        describer = Describer(create_model(recipe, args.backbone))
-        fit_to_images(describer, ImageSet.from_paths(images.items[: args.first]), progress=False)
-        found = figures(outputs_for(describer.model, images, describer, progress=False), images.labels)
+        describer = Describer(search_model(recipe, args.backbone))
+        with autocast(torch.device("cpu"), args.precision):
+            fit_to_images(describer, ImageSet.from_paths(images.items[: args.first]), progress=False)
+            descriptors = outputs_for(describer.model, images, describer, progress=False)
+        found = figures(descriptors, images.labels)
         print(f"| {recipe} | {describer.out_features} | {' | '.join(f'{x:.1f}' for x in found)} |", flush=True)
 
 
@@ -52,6 +55,7 @@ def main() -> None:
     parser.add_argument("--sizes", type=int, nargs="+", default=[4, 8, 16, 32])
     parser.add_argument("--recipes", nargs="+", default=["bow", "roi_bow", "gap", "gap_matched", "ssnet"])
     parser.add_argument("--backbone", default="resnet18")
+    parser.add_argument("--precision", default="32-true")
     parser.add_argument("--first", type=int, metavar="N", help="fit the recipes to the first N images alone")
     args = parser.parse_args()
     studies[args.study](open_data(args.data)["train"], args)

@@ -13,12 +13,15 @@ from ssnet_torch.functional.regions import pool_regions
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.nn.second_order import SecondOrder
 
+# The mean of fewer is so much their own that taking it away does harm.
+_LEAST_IMAGES = 20
+
 
 class Averages(Fittable):
     """Global average pooling of a list of ``LocalFeatures``, as one ``(B, num_scales * sum(channels))`` unit vector.
 
-    Each average is power-normalised, standardised and scaled to unit length. Until it is fitted, it does not
-    standardise.
+    Each average is power-normalised, standardised and scaled to unit length. It standardises only once it
+    is fitted, to at least 20 different images.
 
     Args:
         channels: C for each layer.
@@ -54,8 +57,7 @@ class Averages(Fittable):
         return self._normalize(rows)
 
     def _fit(self, rows: Tensor, generator: torch.Generator) -> None:
-        # A single image would be left with nothing.
-        if self.standardize and len(rows) > 1:
+        if self.standardize and len(rows.unique(dim=0)) >= _LEAST_IMAGES:
             self.mean.copy_(rows.mean(0))
             self.spread.copy_(torch.cat([channel_spread(part) for part in rows.split(self.widths, dim=1)]))
 

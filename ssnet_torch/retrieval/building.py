@@ -13,11 +13,11 @@ from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import find_unreadable, none_readable
 from ssnet_torch.models.checkpoints import Model
-from ssnet_torch.models.registry import create_model, plain_settings
+from ssnet_torch.models.registry import plain_settings
 from ssnet_torch.models.running import seeded
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
-from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer
+from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
 from ssnet_torch.retrieval.folder import check_usable, create, fitted_to, writing
 from ssnet_torch.retrieval.index import Changes, Index, Paths, list_files, open_index
 from ssnet_torch.training.devices import autocast, usable_device
@@ -87,7 +87,7 @@ def index_images(
             if isinstance(recipe, Model):
                 model = _as_it_stands(recipe)
             else:
-                model = create_model(str(recipe or "ssnet"), copy.deepcopy(backbone), 0, pretrained, **settings)
+                model = search_model(str(recipe or "ssnet"), copy.deepcopy(backbone), pretrained, **settings)
         describer = Describer(model, DIMS if dims is None else dims, WHITEN if whiten is None else whiten)
         sample = _readable_sample(files, seed)
         with autocast(place, precision):

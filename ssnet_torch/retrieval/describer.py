@@ -1,10 +1,13 @@
 """From images to the descriptors that are searched."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from ssnet_torch.functional.images import Images
 from ssnet_torch.models.checkpoints import Model
 from ssnet_torch.models.inputs import prepare
+from ssnet_torch.models.registry import create_model
 from ssnet_torch.nn.sketch import Sketch
 from ssnet_torch.retrieval.compact import Compact
 
@@ -12,6 +15,13 @@ DIMS, WHITEN = 512, 0.0
 MAX_DIMS = 4096
 # Wider descriptors are sketched to this first, which bounds the projection and the sample that it is fitted to.
 _MAX_WIDTH = 2**16
+# Standardised averages classify better, but with no head to weigh their channels they rank worse.
+_SEARCH_SETTINGS = {"gap": {"standardize": False}, "gap_matched": {"standardize": False}}
+
+
+def search_model(recipe: str, backbone: str | nn.Module | None, pretrained: bool = True, **settings: Any) -> Model:
+    """A recipe without a head, with the defaults that suit search."""
+    return create_model(recipe, backbone, 0, pretrained, **_SEARCH_SETTINGS.get(recipe, {}) | settings)
 
 
 class Describer(nn.Module):

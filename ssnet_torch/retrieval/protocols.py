@@ -8,9 +8,8 @@ from torch import nn
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
-from ssnet_torch.models.registry import create_model
 from ssnet_torch.models.running import seeded
-from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer
+from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
 from ssnet_torch.retrieval.metrics import retrieval_metrics
 from ssnet_torch.training.devices import autocast, usable_device
 from ssnet_torch.training.protocols import measure_each, seeds_of, settings_for_each
@@ -55,7 +54,7 @@ def evaluate_retrieval(
 
     def measure(result: Result, run_seed: int) -> None:
         with seeded(run_seed):
-            model = create_model(result.recipe, backbone, 0, pretrained, **own[result.recipe])
+            model = search_model(result.recipe, backbone, pretrained, **own[result.recipe])
         describer = Describer(model, dims, whiten).to(place)
         with autocast(place, precision):
             fit_to_images(describer, images, seed=run_seed, **options)

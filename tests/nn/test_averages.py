@@ -37,6 +37,12 @@ def test_a_few_images_still_get_unit_descriptors(count):
     assert_close(fit(WholeImage([5, 3]), [features])(features).norm(dim=1).float(), torch.ones(count))
 
 
+def test_copies_of_one_image_keep_its_plain_average():
+    maps = torch.rand(1, 5, 4, 4).expand(30, -1, -1, -1)
+    pool = fit(Averages([5]), [[flatten_maps(maps)]])
+    assert_close(pool([flatten_maps(maps)]), torch.tensor(normalize(maps.mean((2, 3)).sqrt())).float())
+
+
 def test_other_widths_are_refused():
     with pytest.raises(ValueError, match=r"widths \[3, 5\], got \[5, 3\]"):
         Averages([3, 5])(layers(2)[1])

@@ -13,6 +13,7 @@ from PIL import Image
 from ssnet_torch import create_model, replace_head
 from ssnet_torch.data import read_image
 from ssnet_torch.retrieval import index_images, open_index
+from ssnet_torch.retrieval.describer import search_model
 from tests.photos import BACKBONE, QUICK, SMALL, stripes, write_classes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -172,3 +173,8 @@ def test_an_index_of_format_1_gives_the_results_that_it_always_did():
     found = open_index(FIXTURES / "index_format_1", device="cpu").search([stripes(k, 50) for k in range(3)], top=3)
     for matches, saved in zip(found, expected, strict=True):
         assert {"/".join(path.parts[-2:]): distance for path, distance in matches} == pytest.approx(saved, abs=1e-4)
+
+
+def test_averages_are_searched_unstandardised_unless_asked():
+    for asked, expected in (({}, False), ({"standardize": True}, True)):
+        assert search_model("gap", BACKBONE, False, **asked).blueprint["settings"]["standardize"] is expected
