@@ -36,6 +36,11 @@ class WeightedSecondOrder(nn.Module):
         second_order: Whether to pool outer products, or else to take the rows' weighted mean.
         gmp, lambda1, lambda2, sigma: See :class:`SuperpixelPool`.
         **pooling: Settings of :class:`SecondOrder`.
+
+    Example:
+        >>> features = flatten_maps(torch.rand(2, 8, 4, 4)).replace(region=torch.randint(3, (2, 16)))
+        >>> WeightedSecondOrder(8, 3)(features).shape
+        torch.Size([2, 66])
     """
 
     def __init__(
