@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.checks import check_width
+from ssnet_torch.functional.checks import check_mask, check_width
 from ssnet_torch.functional.gmm import gaussian_mixture
 from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.mixture import log_densities, posteriors
@@ -73,6 +73,7 @@ class GaussianMixture(Fittable):
 
     def _log_densities(self, x: Tensor, mask: Tensor | None) -> Tensor:
         check_width(self, x, self.in_features)
+        check_mask(mask, x.shape[:-1])
         self.observe(x, mask)
         return log_densities(masked(x, mask), self.means, self.variances, self.priors)
 

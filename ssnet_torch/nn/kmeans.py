@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.assignment import nearest_codewords
-from ssnet_torch.functional.checks import check_width
+from ssnet_torch.functional.checks import check_mask, check_width
 from ssnet_torch.functional.kmeans import kmeans, reconstruction_sigma
 from ssnet_torch.nn.fittable import Fittable
 
@@ -57,6 +57,7 @@ class KMeans(Fittable):
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """int64 indices, with -1 outside the mask."""
         check_width(self, x, self.in_features)
+        check_mask(mask, x.shape[:-1])
         self.observe(x, mask)
         index = nearest_codewords(x, self.centers)[..., 0]
         return index if mask is None else torch.where(mask, index, -1)
