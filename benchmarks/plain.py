@@ -130,6 +130,10 @@ def pyramid_pool(layer, x, features):
     return (F.normalize(torch.cat(members, dim=2).to(x.dtype), p=1).mT @ x).flatten(1)
 
 
+def pyramids(branches, x, features):
+    return torch.cat([pyramid_pool(branch, x, features) for branch in branches], dim=1) / len(branches) ** 0.5
+
+
 def cell_areas(layer, maps):
     """``(21, H * W)``: each position's share in each cell of three levels, times the level's weight."""
 

@@ -119,6 +119,11 @@ def _kernel_sum(width: int) -> nn.KernelSum:
     return nn.KernelSum([nn.IntersectionKernel(), nn.LinearKernel()], [width // 2, width - width // 2])
 
 
+def _cell_words(_: int) -> nn.CellWords:
+    return fit(nn.CellWords(128, roi_weight=0.25), [_CELLS(photos(2, 240, 320))], progress=False)
+
+
+_CELLS = nn.CellFeatures(keypoints=50)
 # Two iterations only approach the root, each in its own way.
 _ITERATED = {"given": plain.steps_to_match, "limits": (0.1,)}
 # The gradient of a signed root is ruled by the entries nearest zero, where rounding decides it.
@@ -155,6 +160,14 @@ LAYERS = {
     "Dictionary": Row("rows", lambda c: nn.Dictionary(c, 256, alpha=0.3, iterations=2), peers="codebooks"),
     "PCA": Row("rows", lambda c: nn.PCA(c, 32), plain.pca, compile=False),
     "Channels": _placed(lambda _: nn.Channels(0, 32), lambda _, x, f: x[..., :32], compile=False),
+    "OnValues": _placed(
+        lambda c: nn.OnValues(nn.PCA(c, 32)), lambda layer, x, _: plain.pca(layer.stage, x), compile=False
+    ),
+    "Chain": _placed(
+        lambda c: nn.Chain(nn.Channels(0, 48), nn.Channels(0, 32)), lambda _, x, f: x[..., :48][..., :32], compile=False
+    ),
+    "Pick": Row("rows", lambda _: nn.Pick(0), lambda _, x, f: [x][0], lambda pick, x, _: pick([x]), compile=False),
+    "Branches": _placed(lambda c: nn.Branches([nn.PyramidPool(c, spatial_levels=n) for n in (2, 3)]), plain.pyramids),
     "PatchColor": _placed(nn.PatchColor, plain.patch_color, compile=False),
     "CoordinateCoding": _placed(lambda c: nn.CoordinateCoding(c, 0.1), plain.coordinates),
     "PowerNorm": Row("vectors", lambda _: nn.PowerNorm(), plain.power_norm, **_ROOTED),
@@ -169,6 +182,8 @@ LAYERS = {
     "CNNFeatures": _on_resnet(nn.CNNFeatures, plain.cnn_features),
     "LayerFeatures": _on_resnet(nn.LayerFeatures, plain.cnn_features),
     "DenseSIFT": Row("images", lambda _: nn.DenseSIFT(), peers="dense_sift"),
+    "CellFeatures": Row("images", lambda _: _CELLS),
+    "CellWords": Row("images", _cell_words, call=lambda layer, x, cells: layer(cells), given=lambda _, x: _CELLS(x)),
     "SLIC": Row("images", lambda _: nn.SLIC(), peers="regions"),
     "GestaltSaliency": Row(
         "images",

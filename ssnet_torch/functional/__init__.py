@@ -1,12 +1,14 @@
 """The mathematics, on plain tensors."""
 
 from ssnet_torch.functional.assignment import hard_assign, nearest_codewords, soft_assign
+from ssnet_torch.functional.cells import gabor_texture, hsv_histograms
 from ssnet_torch.functional.coordinates import append_coordinates
 from ssnet_torch.functional.dense_sift import dense_sift
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps
 from ssnet_torch.functional.fisher import fisher_vector
 from ssnet_torch.functional.gmp import gmp_block_weights, gmp_weights
 from ssnet_torch.functional.gmp_ridge import generalized_max_pool, gmp_ridge_weights
+from ssnet_torch.functional.keypoints import dog_keypoints, filter_keypoints
 from ssnet_torch.functional.llc import llc
 from ssnet_torch.functional.match_kernels import chi2_distance, chi2_kernel, intersection_kernel, linear_kernel
 from ssnet_torch.functional.matrix import matrix_log, matrix_sqrt
@@ -36,14 +38,18 @@ __all__ = [
     "color_partitions",
     "count_sketch",
     "dense_sift",
+    "dog_keypoints",
     "feature_pyramid",
+    "filter_keypoints",
     "fisher_vector",
     "flatten_maps",
+    "gabor_texture",
     "generalized_max_pool",
     "gmp_block_weights",
     "gmp_ridge_weights",
     "gmp_weights",
     "hard_assign",
+    "hsv_histograms",
     "intersection_kernel",
     "l2_normalize",
     "linear_kernel",

@@ -1,7 +1,4 @@
-"""The colour and texture of square cells, which may lie anywhere in an image (RoI-BoW).
-
-Cells are given by their side, and the ``(B, N, 2)`` int64 pixels of their top left corners, x first.
-"""
+"""The colour and texture of square cells, which may lie anywhere in an image (RoI-BoW)."""
 
 import math
 
@@ -26,6 +23,8 @@ TEXTURE_WIDTH = 2 * len(_WAVELENGTHS) * _ORIENTATIONS
 def hsv_histograms(images: Tensor, corners: Tensor, side: int) -> Tensor:
     """``(B, N, 72)``: the share of each cell's pixels in 8 hues x 3 saturations x 3 values. Red is mid-way in hue 0.
 
+    Cells of ``(B, 3, H, W)`` images have this side, and ``(B, N, 2)`` int64 top left corners, x first.
+
     Example:
         >>> hsv_histograms(torch.ones(1, 3, 4, 4), torch.tensor([[[2, 0]]]), 2)[0, 0, :4]
         tensor([0., 0., 1., 0.])
@@ -45,6 +44,7 @@ def gabor_texture(images: Tensor, corners: Tensor, side: int) -> Tensor:
     """``(B, N, 36)``: each cell's means, then deviations, of the magnitudes of 18 Gabor filters' responses.
 
     The filters have wavelengths of 3, 6 and 12 pixels, each in 6 directions that turn from x towards y.
+    The arguments are those of :func:`hsv_histograms`.
 
     Example:
         >>> stripes = (torch.arange(48) // 3 % 2).float().expand(1, 3, 48, 48)

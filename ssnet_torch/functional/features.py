@@ -24,6 +24,11 @@ class LocalFeatures:
         color: ``(B, N, 3)`` mean RGB colours in [0, 1].
         region: ``(B, N)`` int64, the superpixel that each feature lies in, or -1 for a feature left out.
         weight: ``(B, N)`` saliency in [0, 1].
+
+    Example:
+        >>> features = LocalFeatures(values=torch.ones(1, 2, 8), xy=torch.rand(1, 2, 2), mask=torch.ones(1, 2).bool())
+        >>> features.replace(values=features.values[..., :3]).values.shape
+        torch.Size([1, 2, 3])
     """
 
     values: Tensor

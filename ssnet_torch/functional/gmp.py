@@ -32,6 +32,7 @@ def gmp_weights(
         ``(B, N)`` weights, 0 where the region is -1.
 
     Example:
+        >>> import torch
         >>> codes = torch.tensor([[[1.0, 0.0], [1.0, 0.0], [0.0, 1.0]]])
         >>> gmp_weights(codes, torch.rand(1, 3, 2), torch.zeros(1, 3).long(), 1, lambda1=1.0, lambda2=0.0).sum()
         tensor(1.1667)
@@ -57,6 +58,7 @@ def gmp_block_weights(
         ``(B, R, n)`` weights, 0 for padding.
 
     Example:
+        >>> import torch
         >>> codes, mask = torch.eye(2)[None, None], torch.tensor([[[True, False]]])
         >>> gmp_block_weights(codes, torch.rand(1, 1, 2, 2), mask, lambda1=1.0, lambda2=2.0)
         tensor([[[0.2500, 0.0000]]])

@@ -47,7 +47,7 @@ def matrix_sqrt(a: Tensor, iterations: int | None = None) -> Tensor:
             steps, with matrix products only, and needs matrices that are positive semi-definite but for rounding.
 
     Example:
-        >>> matrix_sqrt(torch.tensor([[[5.0, 4.0], [4.0, 5.0]]]))
+        >>> matrix_sqrt(torch.tensor([[[5.0, 4.0], [4.0, 5.0]]])).round(decimals=4)
         tensor([[[2., 1.],
                  [1., 2.]]])
     """

@@ -14,7 +14,7 @@ from ssnet_torch.functional.regions import quantize
 
 
 def spatial_partition(features: LocalFeatures, side: int) -> Tensor:
-    """The cell of a ``side`` x ``side`` grid, counted row by row, that holds each feature's centre.
+    """``(B, N)``: the cell of a ``side`` x ``side`` grid, counted row by row, that holds each feature's centre.
 
     Example:
         >>> from ssnet_torch.functional.features import flatten_maps
@@ -26,9 +26,14 @@ def spatial_partition(features: LocalFeatures, side: int) -> Tensor:
 
 
 def angle_partition(features: LocalFeatures, bins: int) -> Tensor:
-    """The nearest of ``bins`` even directions to each dominant angle.
+    """``(B, N)``: the nearest of ``bins`` even directions to each dominant angle.
 
     Bin 0 is centred on angle 0, so that upright and level edges, the commonest, do not fall on borders.
+
+    Example:
+        >>> from ssnet_torch.functional.features import flatten_maps
+        >>> angle_partition(flatten_maps(torch.ones(1, 8, 1, 3)).replace(angle=torch.tensor([[0.1, 1.6, 6.2]])), 4)
+        tensor([[0, 1, 0]])
     """
     if features.angle is None:
         raise ValueError("An angle pyramid needs features with `angle`: extract them with dominant angles.")
@@ -37,9 +42,15 @@ def angle_partition(features: LocalFeatures, bins: int) -> Tensor:
 
 
 def color_partitions(features: LocalFeatures, bins: int) -> tuple[Tensor, Tensor]:
-    """Two partitions into ``bins`` even steps: from green to red, and from blue to yellow.
+    """Two ``(B, N)`` partitions into ``bins`` even steps: from green to red, and from blue to yellow.
 
     With an odd number of bins, all greys lie in the middle of one.
+
+    Example:
+        >>> from ssnet_torch.functional.features import flatten_maps
+        >>> red_and_grey = torch.tensor([[[1.0, 0.0, 0.0], [0.5, 0.5, 0.5]]])
+        >>> color_partitions(flatten_maps(torch.ones(1, 8, 1, 2)).replace(color=red_and_grey), 3)
+        (tensor([[2, 1]]), tensor([[2, 1]]))
     """
     if features.color is None:
         raise ValueError("A colour pyramid needs features with `color`: extract them with their mean colours.")

@@ -98,7 +98,13 @@ def saliency(images: Tensor, labels: Tensor, num_segments: int, *, rounds: int =
 
 @full_precision
 def saliency_terms(images: Tensor, labels: Tensor, num_segments: int, *, rounds: int = 2) -> tuple[Tensor, Tensor]:
-    """The two ``(B, R)`` terms of :func:`saliency`, each in [0, 1]: connectedness (Eq. 6) and contrast (Eq. 11)."""
+    """The two ``(B, R)`` terms of :func:`saliency`, each in [0, 1]: connectedness (Eq. 6) and contrast (Eq. 11).
+
+    Example:
+        >>> labels = torch.arange(9).view(1, 3, 3)
+        >>> [int(term.argmax()) for term in saliency_terms((labels == 4).float().expand(1, 3, 3, 3), labels, 9)]
+        [4, 4]
+    """
     images = as_rgb(images)
     if labels.dtype != torch.int64 or labels.shape != (images.shape[0], *images.shape[2:]):
         raise ValueError(

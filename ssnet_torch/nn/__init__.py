@@ -4,6 +4,7 @@ from ssnet_torch.functional.features import LocalFeatures
 from ssnet_torch.nn.assignment import HardAssignment, SoftAssignment
 from ssnet_torch.nn.averages import Averages, WholeImage
 from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.nn.cells import CellFeatures, CellWords
 from ssnet_torch.nn.channels import Channels
 from ssnet_torch.nn.cnn_features import CNNFeatures, LayerFeatures
 from ssnet_torch.nn.coordinates import CoordinateCoding
@@ -32,6 +33,7 @@ from ssnet_torch.nn.sparse_code import SparseCoding
 from ssnet_torch.nn.ssnet import SSNetPool, WeightedSecondOrder
 from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
 from ssnet_torch.nn.vlad import VLAD, VLADPool
+from ssnet_torch.nn.wiring import Branches, Chain, OnValues, Pick
 
 __all__ = [
     "LLC",
@@ -40,7 +42,11 @@ __all__ = [
     "VLAD",
     "Averages",
     "Backbone",
+    "Branches",
     "CNNFeatures",
+    "CellFeatures",
+    "CellWords",
+    "Chain",
     "Channels",
     "Chi2Kernel",
     "CoordinateCoding",
@@ -63,7 +69,9 @@ __all__ = [
     "LocalFeatures",
     "MatrixLog",
     "MatrixSqrt",
+    "OnValues",
     "PatchColor",
+    "Pick",
     "PooledCodes",
     "PowerNorm",
     "PyramidPool",

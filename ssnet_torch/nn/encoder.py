@@ -14,7 +14,15 @@ Reduce = Literal["mean", "max"]
 
 
 class Encoder(nn.Module):
-    """Turns local features into codes of width ``out_features``, singly or pooled over regions."""
+    """The base of the layers that turn ``(B, N, C)`` features into codes of width F, singly or pooled over regions.
+
+    Example:
+        >>> import torch
+        >>> from ssnet_torch.nn import VLAD
+        >>> encoder, x = VLAD(8, 4, random_start=True), torch.randn(1, 5, 8)
+        >>> encoder(x).shape, encoder.pool(x, torch.tensor([[0, 0, 1, 1, -1]]), 2).shape
+        (torch.Size([1, 5, 32]), torch.Size([1, 2, 32]))
+    """
 
     def __init__(self, in_features: int, out_features: int, **settings: Any) -> None:
         super().__init__(**settings)

@@ -18,6 +18,19 @@ class Fittable(nn.Module):
     Args:
         max_samples: The most rows that :func:`ssnet_torch.fit` gathers for this stage.
         random_start: Whether the stage may be used before it is fitted, from its random initial values.
+
+    Example:
+        >>> class Center(Fittable):
+        ...     def __init__(self, width):
+        ...         super().__init__(max_samples=1000, random_start=False)
+        ...         self.mean = nn.Parameter(torch.zeros(width))
+        ...     def _fit(self, rows, generator):
+        ...         self.mean.copy_(rows.mean(0))
+        ...     def forward(self, x):
+        ...         self.observe(x)
+        ...         return x - self.mean
+        >>> Center(1).fit(torch.tensor([[1.0], [3.0]]))(torch.tensor([[5.0]])).item()
+        3.0
     """
 
     fitted: Tensor

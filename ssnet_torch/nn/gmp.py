@@ -10,7 +10,15 @@ from ssnet_torch.functional.precision import widen
 
 
 class GMPWeights(nn.Module):
-    """See :func:`~ssnet_torch.functional.gmp_weights`. The defaults suit codes of unit length."""
+    """``(B, N)`` weights of ``(B, N, C)`` codes at ``(B, N, 2)`` positions, in each of their ``(B, N)`` regions.
+
+    See :func:`~ssnet_torch.functional.gmp_weights`. The defaults suit codes of unit length.
+
+    Example:
+        >>> import torch
+        >>> GMPWeights(lambda2=0.0)(torch.eye(2)[None], torch.rand(1, 2, 2), torch.tensor([[0, -1]]), 1)
+        tensor([[0.5000, 0.0000]])
+    """
 
     def __init__(self, *, lambda1: float = 1.0, lambda2: float = 0.1, sigma: float = 1.0) -> None:
         super().__init__()

@@ -11,7 +11,9 @@ from ssnet_torch.nn.kmeans import KMeans
 
 
 class LLC(SparseEncoder):
-    """Codes of width K. See :func:`~ssnet_torch.functional.llc`; further settings go to the :class:`KMeans`.
+    """``(B, N, K)`` codes of ``(B, N, C)`` features. See :func:`~ssnet_torch.functional.llc`.
+
+    Further settings go to the :class:`KMeans`.
 
     Example:
         >>> import torch

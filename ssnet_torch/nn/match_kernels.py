@@ -8,21 +8,41 @@ from ssnet_torch.functional.match_kernels import chi2_kernel, intersection_kerne
 
 
 class IntersectionKernel(nn.Module):
-    """See :func:`~ssnet_torch.functional.intersection_kernel`."""
+    """``(n, F)`` and ``(m, F)`` to ``(n, m)``. See :func:`~ssnet_torch.functional.intersection_kernel`.
+
+    Example:
+        >>> import torch
+        >>> IntersectionKernel()(torch.tensor([[0.5, 0.5]]), torch.tensor([[0.25, 0.75]]))
+        tensor([[0.7500]])
+    """
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return intersection_kernel(a, b)
 
 
 class LinearKernel(nn.Module):
-    """See :func:`~ssnet_torch.functional.linear_kernel`."""
+    """``(n, F)`` and ``(m, F)`` to ``(n, m)``. See :func:`~ssnet_torch.functional.linear_kernel`.
+
+    Example:
+        >>> import torch
+        >>> LinearKernel()(torch.ones(1, 3), torch.ones(2, 3))
+        tensor([[3., 3.]])
+    """
 
     def forward(self, a: Tensor, b: Tensor) -> Tensor:
         return linear_kernel(a, b)
 
 
 class Chi2Kernel(nn.Module):
-    """See :func:`~ssnet_torch.functional.chi2_kernel`. The default ``gamma`` suits rows that sum to 1."""
+    """``(n, F)`` and ``(m, F)`` to ``(n, m)``. See :func:`~ssnet_torch.functional.chi2_kernel`.
+
+    The default ``gamma`` suits rows that sum to 1.
+
+    Example:
+        >>> import torch
+        >>> Chi2Kernel(gamma=0.5)(torch.eye(2)[:1], torch.eye(2))
+        tensor([[1.0000, 0.3679]])
+    """
 
     def __init__(self, gamma: float = 1.0) -> None:
         super().__init__()

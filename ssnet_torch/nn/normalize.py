@@ -6,7 +6,7 @@ from ssnet_torch.functional.normalize import power_normalize
 
 
 class PowerNorm(nn.Module):
-    """See :func:`~ssnet_torch.functional.power_normalize`.
+    """Damp the large entries of a tensor of any shape. See :func:`~ssnet_torch.functional.power_normalize`.
 
     Example:
         >>> import torch

@@ -10,7 +10,14 @@ from ssnet_torch.functional.features import LocalFeatures
 
 
 class OnValues(nn.Module):
-    """Apply a stage that takes ``(B, N, C)`` rows and their mask to the values of ``LocalFeatures``."""
+    """Apply a stage that takes ``(B, N, C)`` rows and their mask to the values of ``LocalFeatures``.
+
+    Example:
+        >>> from ssnet_torch.functional import flatten_maps
+        >>> from ssnet_torch.nn import PCA
+        >>> OnValues(PCA(8, 3, random_start=True))(flatten_maps(torch.rand(2, 8, 4, 5))).values.shape
+        torch.Size([2, 20, 3])
+    """
 
     def __init__(self, stage: nn.Module) -> None:
         super().__init__()
@@ -21,7 +28,14 @@ class OnValues(nn.Module):
 
 
 class Chain(nn.Sequential):
-    """Stages in a row, whose width is that of the last one to have a width."""
+    """Stages in a row, whose ``out_features`` is that of the last one to have it.
+
+    Example:
+        >>> from ssnet_torch.nn import PCA, PowerNorm
+        >>> chain = Chain(PCA(8, 3, random_start=True), PowerNorm())
+        >>> chain.out_features, chain(torch.rand(2, 8)).shape
+        (3, torch.Size([2, 3]))
+    """
 
     @property
     def out_features(self) -> int:
@@ -29,7 +43,13 @@ class Chain(nn.Sequential):
 
 
 class Pick(nn.Module):
-    """Take one layer's ``LocalFeatures`` from a list."""
+    """Take one layer's ``LocalFeatures`` from a list, such as :class:`LayerFeatures` gives.
+
+    Example:
+        >>> from ssnet_torch.functional import flatten_maps
+        >>> Pick(-1)([flatten_maps(torch.rand(2, 8, 4, 4)), flatten_maps(torch.rand(2, 16, 2, 2))]).values.shape
+        torch.Size([2, 4, 16])
+    """
 
     def __init__(self, index: int) -> None:
         super().__init__()
@@ -40,11 +60,17 @@ class Pick(nn.Module):
 
 
 class Branches(nn.ModuleList):
-    """Give all branches the same input, and join their unit descriptors into one.
+    """Give all branches the same input, and join their unit ``(B, F)`` descriptors into one.
+
+    :func:`ssnet_torch.fit` fits the stages of different branches in the same pass over the data.
 
     Args:
         branches: Modules that know their ``out_features``.
         weights: The ratios of the parts' lengths; equal by default.
+
+    Example:
+        >>> Branches([nn.Linear(8, 3), nn.Linear(8, 4)], weights=[2, 1])(torch.rand(2, 8)).shape
+        torch.Size([2, 7])
     """
 
     def __init__(self, branches: Sequence[nn.Module], weights: Sequence[float] | None = None) -> None:

@@ -158,8 +158,12 @@ def over_labels(layer, x, mask):
     return layer(x, mask, LABELS.to(x.device).expand(x.shape[0], -1, -1), SALIENCY.to(x).expand(x.shape[0], -1))
 
 
+def projected(pca, x):
+    return (x - pca.mean) @ pca.weight.T
+
+
 def reduced(pool, x):
-    return x if pool.reduce is None else (x - pool.reduce.mean) @ pool.reduce.weight.T
+    return x if pool.reduce is None else projected(pool.reduce, x)
 
 
 def signed_root(x):
@@ -318,7 +322,7 @@ POOLS = SIX_POOLS | {
     "SpatialPyramidMatchKernel": Case(lambda c=C, d=4: nn.SpatialPyramidMatchKernel(c, 3, 5), prototype_scores),
 }
 LAYERS = POOLS | {
-    "PCA": Case(lambda: nn.PCA(C, 4, whiten=0.5), lambda pca, x: (x - pca.mean) @ pca.weight.T, rows),
+    "PCA": Case(lambda: nn.PCA(C, 4, whiten=0.5), projected, rows),
     "GaussianMixture": Case(
         lambda: nn.GaussianMixture(C, 3),
         lambda book, x: encoders.posteriors(x, book.means, book.variances, book.priors),
@@ -348,6 +352,25 @@ LAYERS = POOLS | {
         lambda *arguments: over_features(*arguments).values,
     ),
     "Channels": Case(lambda: nn.Channels(0, 4), lambda layer, x: x[:, :4], rows, passed_on),
+    "OnValues": Case(lambda: nn.OnValues(nn.PCA(C, 4)), lambda layer, x: projected(layer.stage, x), rows, passed_on),
+    "Chain": Case(
+        lambda: nn.Chain(nn.Channels(0, C - 1), nn.OnValues(nn.PCA(C - 1, 4))),
+        lambda chain, x: projected(chain[1].stage, x[:, :-1]),
+        rows,
+        passed_on,
+    ),
+    "Pick": Case(
+        lambda: nn.Pick(1),
+        lambda layer, x: x,
+        rows,
+        lambda pick, x, mask: passed_on(lambda f: pick([None, f]), x, mask),
+    ),
+    "Branches": Case(
+        lambda: nn.Branches([nn.PyramidPool(C, spatial_levels=1, reduce=how) for how in ("mean", "max")], [3, 4]),
+        lambda layer, x: torch.cat([0.6 * x.mean(0), 0.8 * x.amax(0)]),
+        rows,
+        over_features,
+    ),
     "PatchColor": Case(lambda: nn.PatchColor(C, 2.0), patch_color, rows, passed_on),
     "PooledCodes": Case(
         lambda: nn.PooledCodes(nn.VLAD(C, 3, soft=True), alpha=0.5, spatial_levels=2), pooled_codes, rows, over_features
@@ -409,4 +432,4 @@ LAYERS = POOLS | {
 }
 
 BASES = {nn.Encoder, nn.Fittable}
-NOT_DIFFERENTIABLE = {nn.KMeans, nn.SLIC, nn.GestaltSaliency, nn.Superpixels}
+NOT_DIFFERENTIABLE = {nn.KMeans, nn.SLIC, nn.GestaltSaliency, nn.Superpixels, nn.CellFeatures, nn.CellWords}

@@ -3,6 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
+from ssnet_torch import fit
 from ssnet_torch.nn.fisher import FisherPool
 from ssnet_torch.nn.vlad import VLADPool
 
@@ -28,6 +29,15 @@ def test_every_parameter_gets_a_finite_gradient(pool, maps, fill):
     out = pool(maps)
     grads = torch.autograd.grad(out, [maps, *pool.parameters()], torch.randn_like(out))
     assert all(grad.isfinite().all() and (fill is not None or grad.any()) for grad in grads)
+
+
+@pytest.mark.parametrize("size", [(1, 1), (5, 4)], ids=["cells_projected", "sums_projected"])
+def test_vlad_pool_is_its_encoder_on_the_reduced_cells(size, device):
+    pool = fit(VLADPool(12, reduce_to=6, num_codewords=4), [torch.randn(8, 12, 5, 4).relu()], progress=False).to(device)
+    maps = torch.randn(1, 12, *size, device=device)
+    cells = ((maps - maps.mean()) / maps.square().mean().sqrt()).flatten(2).mT
+    code = pool.encoder(pool.reduce(cells)).mean(1)
+    assert_close(pool(maps), F.normalize(code.sign() * code.abs().sqrt()), atol=1e-4, rtol=0)
 
 
 def test_learns_what_average_pooling_cannot_see(pool, device):

@@ -15,6 +15,16 @@ def test_is_equation_18_with_a_relative_ridge(shape, device):
     assert_close(pooled.cpu(), (expected / expected.norm()).float())
 
 
+@pytest.mark.parametrize("ridge", [1.0, 1e-4], ids=["mild", "ill_conditioned"])
+@pytest.mark.parametrize("channels", [64, 512])
+def test_float32_maps_of_low_rank_lose_little(ridge, channels, device):
+    maps, pool = (
+        (torch.rand(1, channels, 4) @ torch.rand(1, 4, 256)).unflatten(2, (16, 16)),
+        GeneralizedMaxPool(channels, ridge),
+    )
+    assert (pool(maps.to(device)).cpu() - pool(maps.double())).norm() < 3e-5
+
+
 @pytest.mark.parametrize("value", [0.0, 300.0])
 def test_constant_half_precision_maps(value, device):
     maps = torch.full((1, 4, 3, 3), value, dtype=torch.float16, device=device, requires_grad=True)
