@@ -66,7 +66,7 @@ def log_densities(x: Tensor, means: Tensor, variances: Tensor, priors: Tensor) -
 class _Posteriors(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, densities: Tensor) -> Tensor:
-        shares = F.threshold_(densities.softmax(-1), NEGLIGIBLE, 0.0)
+        shares = F.threshold(densities.softmax(-1), NEGLIGIBLE, 0.0, inplace=True)
         ctx.save_for_backward(shares)
         return shares
 

@@ -40,7 +40,9 @@ def region_moments(shares: Tensor, lifted: Tensor, partitions: Partitions) -> Te
     return torch.stack([matmul((shares * member).mT, lifted) for member in members], dim=1)
 
 
-def _dense(x: Tensor, means: Tensor, weight: Tensor, center: Tensor, partitions: Partitions) -> tuple[Tensor, ...]:
+def _dense(
+    x: Tensor, means: Tensor, weight: Tensor, center: Tensor, partitions: Partitions
+) -> tuple[Tensor, Tensor, Tensor]:
     mask = covered(partitions)
     lifted = lift(x, center, mask)
     densities = matmul(lifted, weight.T)

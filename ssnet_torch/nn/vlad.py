@@ -90,5 +90,5 @@ class VLADPool(CodebookPool):
         if reduce.collector or book.collector or k * c * (2 * n + d) > n * d * (c + 2 * k):
             return super()._mean_code(cells, padded)
         x, mask = standardize(cells.values, cells.mask), cells.mask if padded else None
-        sums = projected_vlad(x, reduce.weight, reduce.mean, book.centers, book.sigma, mask)
+        sums = projected_vlad(x, reduce.weight, reduce.mean, book.centers, book.sigma, mask)  # type: ignore[arg-type]
         return sums / cells.mask.sum(1, keepdim=True).clamp(min=1)
