@@ -2,4 +2,4 @@
 # with no config.
 model:
   recipe: ssnet
-  backbone: resnet50
+  backbone: convnext_tiny.fb_in22k

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.images import as_floats
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt
 from ssnet_torch.functional.precision import full_precision, matmul
 from ssnet_torch.kernels.dense_sift import grid_length, upright_sift
@@ -66,7 +67,7 @@ def dense_sift_scales(
     step, bin_sizes = operator.index(step), [operator.index(bin_size) for bin_size in bin_sizes]
     for bin_size in bin_sizes:
         _check(images, step, bin_size)
-    images = images / 255 if images.dtype == torch.uint8 else images
+    images = as_floats(images)
     mix, (height, width) = _constant(_PLANES[: 3 if opponent else 1], images), images.shape[2:]
     by_kernel = _suits_kernel(images) and not rotation_invariant
     maps = None if by_kernel else _orientation_maps((mix[:, :, None, None] * images[:, None]).sum(2))

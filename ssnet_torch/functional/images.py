@@ -13,12 +13,16 @@ Images = Tensor | Sequence[Tensor]
 """One ``(B, 3, H, W)`` tensor, or a list of ``(3, H, W)`` of any sizes; uint8, or floats in [0, 1]."""
 
 
+def as_floats(images: Tensor) -> Tensor:
+    """uint8 or float images as floats in [0, 1], of at least single precision."""
+    return images / 255 if images.dtype == torch.uint8 else widen(images)
+
+
 def resize(images: Images, size: tuple[int, int]) -> Tensor:
     """Stretch images to one ``(height, width)``, giving ``(B, 3, height, width)`` floats in [0, 1]."""
     if not isinstance(images, Tensor):
         return torch.cat([resize(image[None], size) for image in images])
-    images = images.contiguous()  # Images with channels last resize at half the speed.
-    images = images / 255 if images.dtype == torch.uint8 else widen(images)
+    images = as_floats(images.contiguous())  # Images with channels last resize at half the speed.
     if tuple(images.shape[-2:]) == size:
         return images
     return F.interpolate(images, size, mode="bilinear", antialias=True)

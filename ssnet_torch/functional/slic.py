@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.precision import widen
+from ssnet_torch.functional.images import as_floats
 from ssnet_torch.kernels import slic as kernels
 
 BACKENDS = {"native": kernels.slic, "fast-slic": kernels.fast_slic}
@@ -15,7 +15,7 @@ def as_rgb(images: Tensor) -> Tensor:
         raise ValueError(f"Expected images of shape (B, 3, H, W) or (B, 1, H, W), got {tuple(images.shape)}.")
     if images.dtype != torch.uint8 and not images.is_floating_point():
         raise ValueError(f"Expected images as uint8 or as floats in [0, 1], got {images.dtype}.")
-    return (images / 255 if images.dtype == torch.uint8 else widen(images)).expand(-1, 3, -1, -1)
+    return as_floats(images).expand(-1, 3, -1, -1)
 
 
 def check_settings(num_segments: int, compactness: float, backend: str) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 
 from ssnet_torch.nn.readers import family
 
-DEFAULT_BACKBONE = "resnet50"
+DEFAULT_BACKBONE = "convnext_tiny.fb_in22k"
 _TORCHVISION = "torchvision/"
 
 

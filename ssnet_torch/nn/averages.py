@@ -53,7 +53,8 @@ class Averages(Fittable):
         if (widths := [part.shape[2] for part in means for _ in range(self.num_scales)]) != self.widths:
             raise ValueError(f"{type(self).__name__} expected averages of widths {self.widths}, got {widths}.")
         rows = power_normalize(torch.cat([part.flatten(1) for part in means], dim=1), self.alpha)
-        self.observe(rows)
+        if self.standardize or not self.random_start:
+            self.observe(rows)
         return self._normalize(rows)
 
     def _fit(self, rows: Tensor, generator: torch.Generator) -> None:

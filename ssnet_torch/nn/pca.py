@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from ssnet_torch.functional.checks import check_width
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.pca import channel_spread, principal_components
 from ssnet_torch.functional.precision import matmul, widen
 from ssnet_torch.nn.fittable import Fittable
@@ -65,18 +67,17 @@ class PCA(Fittable):
         self.weight.copy_(components * scale[:, None])
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        if x.shape[-1] != self.in_features:
-            raise ValueError(f"PCA expected {self.in_features} features, got input of shape {tuple(x.shape)}.")
+        check_width(self, x, self.in_features)
         self.observe(x, mask)
         x = widen(x)
         # The parameters are in standard units, where one learning rate suits all channels.
         weight = (self.weight if self.spread is None else self.weight / widen(self.spread)).T.to(x.dtype)
-        if mask is not None and torch.is_grad_enabled():
-            x = torch.where(mask[..., None], x, 0)  # NaN in a masked row would reach the weight's gradient.
+        if torch.is_grad_enabled():
+            x = masked(x, mask)  # NaN in a masked row would reach the weight's gradient.
         y = matmul(x, weight)
         if self.mean is not None:
             y = y - matmul(self.mean[None].to(x.dtype), self.weight.T.to(x.dtype))[0]
-        return y if mask is None else torch.where(mask[..., None], y, 0)
+        return masked(y, mask)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, whiten={self.whiten}"

@@ -6,8 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from ssnet_torch.functional.checks import check_maps, check_width
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps
 from ssnet_torch.functional.gmp import gmp_block_weights
+from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.normalize import l2_normalize
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.functional.regions import pool_regions, region_sizes, regions_at
@@ -96,16 +98,15 @@ class WeightedSecondOrder(nn.Module):
         return self._pool(features, codes, traits, vectors, means, inside.any(2))
 
     def _codes(self, features: LocalFeatures) -> Tensor:
-        if (shape := features.values.shape)[-1] != self.in_features:
-            raise ValueError(f"WeightedSecondOrder expected {self.in_features} features, got shape {tuple(shape)}.")
-        codes = torch.where(features.mask[..., None], widen(features.values), 0)
+        check_width(self, features.values, self.in_features)
+        codes = masked(widen(features.values), features.mask)
         return l2_normalize(codes) if self.unit else codes
 
     def _traits(self, features: LocalFeatures) -> Tensor:
         """Each feature's x, y and weight."""
         saliency = torch.ones_like(features.xy[..., 0]) if features.weight is None else features.weight
         weight = self.saliency_floor + (1 - self.saliency_floor) * saliency
-        return torch.where(features.mask[..., None], torch.cat([features.xy, weight[..., None]], dim=2), 0)
+        return masked(torch.cat([features.xy, weight[..., None]], dim=2), features.mask)
 
     def _pool(
         self, features: LocalFeatures, codes: Tensor, traits: Tensor, vectors: Tensor, means: Tensor, used: Tensor
@@ -183,8 +184,7 @@ class SSNetPool(nn.Module):
             labels: ``(B, h, w)`` superpixels of the unpadded images, at any resolution.
             saliency: ``(B, R)`` non-negative scores of those superpixels.
         """
-        if maps.ndim != 4 or maps.shape[1] != self.in_channels:
-            raise ValueError(f"Expected maps of shape (B, {self.in_channels}, H, W), got {tuple(maps.shape)}.")
+        check_maps(self, maps, self.in_channels)
         if labels is None and saliency is not None:
             raise ValueError("saliency scores superpixels, so it needs their labels.")
         features = flatten_maps(maps, mask)

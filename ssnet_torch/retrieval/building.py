@@ -102,7 +102,7 @@ def index_images(
 
 def _outgrown(index: Index, sample_size: int) -> bool:
     """Whether anything was fitted to a small sample, which the index now far exceeds."""
-    fitted = any(isinstance(part, Fittable) for part in index.describer.modules())
+    fitted = any(isinstance(part, Fittable) and part.is_fitted for part in index.describer.modules())
     return fitted and sample_size < ENOUGH and len(index) >= min(2 * ENOUGH, 10 * sample_size)
 
 

@@ -16,7 +16,7 @@ MAX_DIMS = 4096
 # Wider descriptors are sketched to this first, which bounds the projection and the sample that it is fitted to.
 _MAX_WIDTH = 2**16
 # Standardised averages classify better, but with no head to weigh their channels they rank worse.
-_SEARCH_SETTINGS = {"gap": {"standardize": False}, "gap_matched": {"standardize": False}}
+_SEARCH_SETTINGS = {"gap_matched": {"standardize": False}}
 
 
 def search_model(recipe: str, backbone: str | nn.Module | None, pretrained: bool = True, **settings: Any) -> Model:

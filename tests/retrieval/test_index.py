@@ -177,4 +177,4 @@ def test_an_index_of_format_1_gives_the_results_that_it_always_did():
 
 def test_averages_are_searched_unstandardised_unless_asked():
     for asked, expected in (({}, False), ({"standardize": True}, True)):
-        assert search_model("gap", BACKBONE, False, **asked).blueprint["settings"]["standardize"] is expected
+        assert search_model("gap_matched", BACKBONE, False, **asked).blueprint["settings"]["standardize"] is expected

@@ -84,7 +84,7 @@ def gap(
     network: nn.Module,
     *,
     scales: Sequence[int] | None = None,
-    standardize: bool = True,
+    standardize: bool = False,
     alpha: float = 0.5,
     head: str = "ridge",
 ) -> Method:
