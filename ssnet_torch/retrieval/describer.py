@@ -15,8 +15,11 @@ DIMS, WHITEN = 512, 0.0
 MAX_DIMS = 4096
 # Wider descriptors are sketched to this first, which bounds the projection and the sample that it is fitted to.
 _MAX_WIDTH = 2**16
-# Standardised averages classify better, but with no head to weigh their channels they rank worse.
-_SEARCH_SETTINGS = {"gap_matched": {"standardize": False}}
+# With no head to weigh them, weak channels and early layers blur a ranking.
+_SEARCH_SETTINGS: dict[str, dict[str, Any]] = {
+    "ssnet": {"standardize": False, "whole_image": 2.0},
+    "gap_matched": {"standardize": False},
+}
 
 
 def search_model(recipe: str, backbone: str | nn.Module | None, pretrained: bool = True, **settings: Any) -> Model:
