@@ -9,7 +9,6 @@ from ssnet_torch.functional.images import Images, at_own_size
 from ssnet_torch.functional.keypoints import dog_keypoints, filter_keypoints
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize
 from ssnet_torch.nn.assignment import HardAssignment
-from ssnet_torch.nn.wiring import Branches
 
 _MAX_GRID = 64
 
@@ -65,22 +64,6 @@ class CellFeatures(nn.Module):
         return f"{self.grid_size}, keypoints={self.keypoints}, center_bias={self.center_bias}, max_side={self.max_side}"
 
 
-class _Histograms(nn.Module):
-    """Each region's damped, unit-length counts of the words of some of the cells' channels."""
-
-    def __init__(self, start: int, stop: int, num_codewords: int, num_regions: int, alpha: float) -> None:
-        super().__init__()
-        self.channels, self.num_regions, self.alpha = slice(start, stop), num_regions, alpha
-        samples = max(30_000, 30 * num_codewords)
-        self.encoder = HardAssignment(stop - start, num_codewords, iterations=15, max_samples=samples)
-        self.out_features = num_regions * num_codewords
-
-    def forward(self, cells: LocalFeatures) -> Tensor:
-        region = torch.where(cells.mask, 0 if cells.region is None or self.num_regions == 1 else cells.region, -1)
-        counts = self.encoder.pool(cells.values[..., self.channels], region, self.num_regions)
-        return l2_normalize(power_normalize(counts, self.alpha)).flatten(1)
-
-
 class CellWords(nn.Module):
     """Count :class:`CellFeatures` by their nearest colour word and texture word, giving ``(B, F)`` unit descriptors.
 
@@ -102,15 +85,19 @@ class CellWords(nn.Module):
         if roi_weight is not None and not 0 < roi_weight < 1:
             raise ValueError(f"roi_weight must lie between 0 and 1, got {roi_weight}.")
         self.alpha, self.shares = alpha, (1.0,) if roi_weight is None else (1 - roi_weight, roi_weight)
-        spans = (0, COLOR_WIDTH), (COLOR_WIDTH, CellFeatures.out_features)
-        # As branches, the two are fitted in one pass over the images.
-        self.vocabularies = Branches([_Histograms(*span, num_codewords, len(self.shares), alpha) for span in spans])
-        self.out_features = self.vocabularies.out_features
+        self.color, self.texture = (
+            HardAssignment(width, num_codewords, iterations=15, max_samples=max(30_000, 30 * num_codewords))
+            for width in (COLOR_WIDTH, TEXTURE_WIDTH)
+        )
+        self.out_features = 2 * num_codewords * len(self.shares)
 
     def forward(self, cells: LocalFeatures) -> Tensor:
-        regions = self.vocabularies(cells).unflatten(1, (2, len(self.shares), -1)).unbind(2)
-        parts = [share**0.5 * part.flatten(1) for share, part in zip(self.shares, regions, strict=True)]
-        return l2_normalize(torch.cat(parts, dim=1))
+        count = len(self.shares)
+        region = torch.where(cells.mask, 0 if cells.region is None or count == 1 else cells.region, -1)
+        color, texture = cells.values.split([COLOR_WIDTH, TEXTURE_WIDTH], dim=2)
+        counts = torch.stack([self.color.pool(color, region, count), self.texture.pool(texture, region, count)], dim=2)
+        regions = l2_normalize(power_normalize(counts, self.alpha)).flatten(2).unbind(1)
+        return l2_normalize(torch.cat([share**0.5 * part for share, part in zip(self.shares, regions, strict=True)], 1))
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha}, shares={self.shares}"

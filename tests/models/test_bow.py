@@ -44,7 +44,7 @@ def test_the_descriptor_is_the_weighted_histograms_joined():
     expected = []
     for region, share in ((0, 0.75), (1, 0.25)):
         values = cells.values[cells.mask & (cells.region == region)]
-        for rows, encoder in zip(values.split(72, 1), (part.encoder for part in words.vocabularies), strict=True):
+        for rows, encoder in ((values[:, :72], words.color), (values[:, 72:], words.texture)):
             counts = np.bincount(vq(rows, encoder.codebook.centers)[0], minlength=12) ** 0.25
             expected.append(np.sqrt(share / 2) * counts / np.linalg.norm(counts))
     np.testing.assert_allclose(model(image)[0], np.concatenate(expected), atol=1e-6)

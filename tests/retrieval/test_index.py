@@ -99,7 +99,8 @@ def test_an_index_grows_from_very_few_images_and_says_when_it_has_outgrown_them(
     index, _ = index_images(photos, "index")
     each_finds_itself(index, 12)
     assert all(match.path.parent.name == "slanted" for match in index.search([stripes(2, 99)], top=2)[0])
-    assert ("fitted to just" in caplog.text) == (first == 1)
+    # Unreduced, gap has nothing to fit.
+    assert ("fitted to just" in caplog.text) == (first == 1 and recipe == "ssnet")
 
 
 def test_a_folder_of_other_files_is_left_alone(photos):
