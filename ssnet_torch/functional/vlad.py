@@ -43,10 +43,10 @@ def soft_shares(x: Tensor, codebook: Tensor, sigma: float | Tensor) -> Tensor:
 
 
 def _soft_vlads(x: Tensor, codebook: Tensor, partitions: Partitions, sigma: float | Tensor) -> Tensor:
-    ones = torch.ones_like(codebook)
-    mixture = codebook, ones * sigma**2, ones[:, 0] / len(codebook)
     # The kernel's backward would spend half its time on second moments, which VLAD does not use.
     if suits_sparse_kernel(x) and not (torch.is_grad_enabled() and (x.requires_grad or codebook.requires_grad)):
+        ones = torch.ones_like(codebook)
+        mixture = codebook, ones * sigma**2, ones[:, 0] / len(codebook)
         return mixture_statistics(x, *mixture, partitions)[1][:, :, 0].flatten(2)
     center, weight = soft_form(codebook, sigma)
     lifted = lift(x, center, covered(partitions), squares=False)

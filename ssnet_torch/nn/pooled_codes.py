@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from ssnet_torch.functional.codes import Partitions
 from ssnet_torch.functional.features import LocalFeatures
-from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt
+from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt, sum_of_squares
 from ssnet_torch.functional.regions import pool_regions, quantize
 from ssnet_torch.nn.encoder import Encoder, Reduce
 from ssnet_torch.nn.pyramid import PyramidPool
@@ -85,7 +85,7 @@ class PooledCodes(nn.Module):
         cells = power_normalize(cells, self.alpha)
         if self.intra:
             terms = cells.unflatten(2, (-1, self.encoder.num_codewords, self.encoder.in_features))
-            cells = (terms * power_normalize(safe_rsqrt(terms.square().sum((2, 4), True)), self.intra)).flatten(2)
+            cells = (terms * power_normalize(safe_rsqrt(sum_of_squares(terms, 2, 4)), self.intra)).flatten(2)
         normalize = _l1_normalize if self.norm == "histogram" else l2_normalize
         weights = [count**-0.5 if self.norm == "levels" else 1.0 for count in counts]
         weights[-1] *= self.salient or 1

@@ -145,7 +145,7 @@ def _areas(features: LocalFeatures) -> Tensor | float:
     if features.scale is None:
         return 1.0
     scale = features.scale.clamp(max=_MAX_SCALES - 1)
-    sizes = region_sizes(torch.where(features.mask, scale, -1), _MAX_SCALES).gather(1, scale)
+    sizes = region_sizes(features.replace(scale=scale).by_scale(), _MAX_SCALES).gather(1, scale)
     return 1 / sizes.clamp(min=1).to(widen(features.xy).dtype)
 
 
