@@ -9,7 +9,7 @@ from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
 from ssnet_torch.functional.images import Images
@@ -52,7 +52,10 @@ def cached_features(model: nn.Module, folder: str | os.PathLike[str] | bool = Tr
         for backbone in model.modules():
             if isinstance(backbone, Backbone) and folder is not False:
                 stack.callback(setattr, backbone, "cache", backbone.cache)
-                backbone.cache = _MapCache(default_folder() if folder is True else Path(folder), _fingerprint(backbone))
+                cache = _MapCache(default_folder() if folder is True else Path(folder), _fingerprint(backbone))
+                backbone.cache = cache
+                for stage in (part for part in model.modules() if backbone in part.children()):
+                    stack.enter_context(stage.register_forward_pre_hook(cache.forget_images))
         yield
 
 
@@ -78,8 +81,13 @@ class _MapCache:
     def __init__(self, folder: Path, fingerprint: str) -> None:
         self.folder, self.fingerprint = folder, fingerprint
         self.room = 0.0
+        self.forget_images()
         with contextlib.suppress(OSError):
             self.room = self._make_room(float(os.environ.get("SSNET_CACHE_GB", 20)) * 1e9)
+
+    def forget_images(self, *_: object) -> None:
+        """Their hashes serve all the scales of one forward pass. By the next, the same tensor may hold other pixels."""
+        self.images: Images | None = None
 
     def __call__(
         self, compute: Callable[[Images], list[Tensor]], images: Images, size: tuple[int, int]
@@ -88,7 +96,9 @@ class _MapCache:
             return compute(images)
         device = images[0].device
         precision = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        names = [_digest(f"{self.fingerprint}{device.type}{precision}{size}", image) for image in images]
+        if images is not self.images:
+            self.images, self.hashes = images, [_digest("", image) for image in images]
+        names = [_digest(f"{self.fingerprint}{device.type}{precision}{size}{pixels}") for pixels in self.hashes]
         paths = [self.folder / name[:2] / (name + _SUFFIX) for name in names]
         found = [self._read(path, device) for path in paths]
         missing = [index for index, maps in enumerate(found) if not maps]
@@ -101,17 +111,19 @@ class _MapCache:
     def _read(self, path: Path, device: torch.device) -> list[Tensor]:
         try:
             stored = load_file(path)
-            os.utime(path)
         except (OSError, SafetensorError):
             return []
+        with contextlib.suppress(OSError):  # It may be another user's.
+            os.utime(path)
         return [stored[str(layer)].to(device) for layer in range(len(stored))]
 
     def _write(self, path: Path, maps: list[Tensor]) -> None:
         # A full cache keeps what it has. Evicting during a pass would drop each entry just before it is needed again.
         self.room -= sum(map_.nbytes for map_ in maps)
         if self.room >= 0:
-            with contextlib.suppress(OSError, SafetensorError), atomic_path(path, durable=False) as partial:
-                save_file({str(layer): map_.contiguous().cpu() for layer, map_ in enumerate(maps)}, partial)
+            with contextlib.suppress(OSError), atomic_path(path, durable=False) as partial:
+                # save_file would make it readable by its owner alone.
+                partial.write_bytes(save({str(layer): map_.contiguous().cpu() for layer, map_ in enumerate(maps)}))
 
     def _make_room(self, limit: float) -> float:
         """Drop the entries used longest ago until a fifth of the limit is free, and return the bytes left."""

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import signal
+from pathlib import Path
 
 import pytest
 import torch
@@ -42,6 +43,32 @@ def test_only_what_changed_is_computed_again(model, tmp_path):
     assert through_cache(model, images, tmp_path) == 4
 
 
+def test_an_image_is_hashed_once_in_each_pass_whatever_the_scales(tmp_path, monkeypatch):
+    model = create_model("gap_matched", BACKBONE, pretrained=False, scales=[32, 48])
+    images, hashed, digest = torch.rand(3, 3, 40, 40), [], cache._digest
+    with torch.no_grad():
+        expected = model(1 - images)
+        with cached_features(model, tmp_path):
+            monkeypatch.setattr(
+                cache, "_digest", lambda text, *tensors: hashed.extend(tensors) or digest(text, *tensors)
+            )
+            model(images)
+            assert len(hashed) == 3
+            torch.testing.assert_close(model(images.copy_(1 - images)), expected)
+
+
+def test_other_users_can_read_the_entries(model, tmp_path, monkeypatch):
+    def not_the_owner(_):
+        raise PermissionError
+
+    images = torch.rand(2, 3, 40, 40)
+    through_cache(model, images, tmp_path)
+    (tmp_path / "usual").touch()
+    assert {path.stat().st_mode for path in tmp_path.glob("*/*")} == {(tmp_path / "usual").stat().st_mode}
+    monkeypatch.setattr(os, "utime", not_the_owner)
+    assert through_cache(model, images, tmp_path) == 0
+
+
 def test_a_damaged_entry_is_replaced(model, tmp_path):
     images = torch.rand(2, 3, 40, 40)
     through_cache(model, images, tmp_path)
@@ -80,11 +107,11 @@ def in_another_process(work):
 
 
 def test_a_run_killed_while_writing_an_entry_is_finished_by_the_next(model, tmp_path):
-    images, whole = torch.rand(3, 3, 40, 40), cache.save_file
-    writes = iter([whole, lambda _, path: (path.write_bytes(b"half"), os.kill(os.getpid(), signal.SIGKILL))])
+    images, whole = torch.rand(3, 3, 40, 40), Path.write_bytes
+    writes = iter([whole, lambda path, _: (whole(path, b"half"), os.kill(os.getpid(), signal.SIGKILL))])
 
     def die_at_the_second():
-        cache.save_file = lambda *arguments: next(writes)(*arguments)
+        Path.write_bytes = lambda *arguments: next(writes)(*arguments)
         through_cache(model, images, tmp_path)
 
     process = in_another_process(die_at_the_second)
