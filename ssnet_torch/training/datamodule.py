@@ -72,8 +72,15 @@ class ImageDataModule(pl.LightningDataModule):
     def setup(self, stage: str | None = None) -> None:
         """Open and split the data, once."""
         self._resumed_epoch = 0
-        if self.splits:
-            return
+        if not self.splits:
+            self._open(stage)
+        if "val" not in self.splits and self.trainer:
+            if stage == "validate":
+                raise ValueError("There is no validation split: set val_fraction, or add a val/ folder to the data.")
+            # Lightning skips validation without this hook, and warns of an empty loader.
+            self.val_dataloader = None  # type: ignore[assignment, method-assign]
+
+    def _open(self, stage: str | None) -> None:
         check_counts(self.train_per_class, self.val_per_class, self.test_per_class)
         splits = open_data(
             self.root, training=stage in (None, "fit"), multilabel=self.multilabel, skip_unreadable=self.skip_unreadable
@@ -111,8 +118,8 @@ class ImageDataModule(pl.LightningDataModule):
         lone = len(sampler) > 1 and len(sampler) % self.batch_size == 1
         return image_loader(dataset, self.batch_size, self.num_workers, sampler=sampler, drop_last=lone)
 
-    def val_dataloader(self) -> DataLoader | list[DataLoader]:
-        return self._loader(self._matched("val")) if "val" in self.splits else []
+    def val_dataloader(self) -> DataLoader:
+        return self._loader(self._matched("val"))
 
     def test_dataloader(self) -> DataLoader:
         return self._loader(self._matched(self.tested_split))

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 import pytorch_lightning as pl
@@ -51,6 +52,17 @@ def test_a_frozen_run_is_fit_without_gradient_steps(root, tmp_path):
 
     one_class = ImageDataModule(write_classes(tmp_path / "last class", [0, 0, 3], first=90))
     assert trainer().test(module, one_class, verbose=False)[0]["test_accuracy"] == 1
+
+
+def test_data_without_a_validation_split_draws_no_warning(root, recwarn):
+    module, data, run = small(), ImageDataModule(root / "train"), trainer(max_epochs=1)
+    run.fit(module, data)
+    assert [str(w.message) for w in recwarn if not re.search("LeafSpec|many workers", str(w.message))] == []
+    with pytest.raises(ValueError, match="val_fraction"):
+        run.validate(module, data)
+    run = trainer(max_epochs=1)
+    run.fit(module, ImageDataModule(root))
+    assert run.callback_metrics["val_images"] == 5
 
 
 def test_the_backbone_trains_only_after_its_frozen_epochs(root):
