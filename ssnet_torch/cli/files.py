@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from ssnet_torch.cli.options import add_device_options, command_parser
 
 if TYPE_CHECKING:
+    import torch
     from torch import Tensor, nn
 
 
@@ -28,35 +29,47 @@ def write_results(
     write: Callable[[Iterator[tuple[Path, "Tensor"]]], None],
 ) -> int:
     """Pass each readable image's path and result to ``write`` on rank 0, name the others, and give the status."""
-    from ssnet_torch.cli.lightning import launch
     from ssnet_torch.data.folders import list_images
     from ssnet_torch.data.images import none_readable
     from ssnet_torch.data.places import check_not_among
     from ssnet_torch.models.atomic import check_writable
+    from ssnet_torch.models.ranks import rank_and_size
+    from ssnet_torch.training.devices import autocast
     from ssnet_torch.training.inference import run_files
 
     check_writable(args.out)
     paths = list_images(args.paths)
     check_not_among(args.out, [args.checkpoint, *paths])
-    fabric = launch(args)
-    model.to(fabric.device)
+    device = _own_device(args)
+    model.to(device)
     failures: list[str] = []
 
     def results() -> Iterator[tuple[Path, "Tensor"]]:
-        with fabric.autocast():
+        with autocast(device, args.precision):
             for outputs in run_files(model, paths, function, batch_size=args.batch_size, num_workers=args.num_workers):
                 failures.extend(outputs.failures)
                 yield from zip(outputs.paths, outputs.values, strict=True)
         if len(failures) == len(paths):
             raise none_readable(failures)
 
-    if not fabric.is_global_zero:
+    if rank_and_size()[0] > 0:
         for _ in results():
             pass
         return 0
     write(results())
     print(f"Wrote {len(paths) - len(failures)} of {len(paths)} images to {args.out}")
     return report_failures(failures)
+
+
+def _own_device(args: argparse.Namespace) -> "torch.device":
+    """Lightning is slow to import, so it is left to runs on several devices."""
+    if args.devices * args.num_nodes > 1:
+        from ssnet_torch.cli.lightning import launch
+
+        return launch(args)
+    from ssnet_torch.training.devices import usable_device
+
+    return usable_device(None if args.accelerator == "auto" else args.accelerator)
 
 
 def report_failures(failures: list[str]) -> int:

@@ -58,8 +58,6 @@ def _make_trainer(cli: TrainingCLI, folder: Path, first: LambdaCallback, best: B
     length: dict[str, Any] = {"max_epochs": 1, "limit_train_batches": 1}
     if cli.model.finetune:
         length = {"max_epochs": _EPOCHS} if cli.config.trainer.max_steps < 0 else {}
-    if not best.validated:
-        length["limit_val_batches"] = 0
     # A sanity check over the whole split gives the loss that fine-tuning has to beat.
     length["num_sanity_val_steps"] = -1 if cli.model.finetune else 0
     # Written once the model is built and fitted, so that a run that fails to start changes nothing.

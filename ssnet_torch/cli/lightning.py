@@ -7,9 +7,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning_fabric import Fabric
 from lightning_fabric.utilities.warnings import disable_possible_user_warnings
 from pytorch_lightning import Trainer
+from pytorch_lightning.callbacks import ProgressBar
 from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities import rank_zero_only
 
@@ -19,6 +21,7 @@ from ssnet_torch.training.checkpointing import SafeCheckpointIO
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.devices import default_device
 from ssnet_torch.training.module import ClassifierModule
+from ssnet_torch.training.progress import OneBar
 
 
 def _quiet() -> None:
@@ -29,8 +32,6 @@ def _quiet() -> None:
     warnings.filterwarnings("ignore", "Checkpoint directory .* exists and is not empty")
     warnings.filterwarnings("ignore", module="pytorch_lightning.cli")
     warnings.filterwarnings("ignore", ".*LeafSpec.* is deprecated")
-    warnings.filterwarnings("ignore", ".*could not find the monitored key")
-    warnings.filterwarnings("ignore", "Total length of `list` across ranks is zero")
 
 
 def _accelerator(name: Any) -> Any:
@@ -38,16 +39,15 @@ def _accelerator(name: Any) -> Any:
     return default_device() if name == "auto" else name
 
 
-def launch(args: argparse.Namespace) -> Fabric:
-    """Start a process for each device."""
+def launch(args: argparse.Namespace) -> torch.device:
+    """Start a process for each device, and give this one's."""
     _quiet()
-    options = {name: getattr(args, name) for name in ("devices", "num_nodes", "precision")}
     try:
-        fabric = Fabric(accelerator=_accelerator(args.accelerator), **options)
+        fabric = Fabric(accelerator=_accelerator(args.accelerator), devices=args.devices, num_nodes=args.num_nodes)
     except RuntimeError as error:  # The accelerator is not there.
         raise ValueError(error) from error
     fabric.launch()
-    return fabric
+    return fabric.device
 
 
 class TrainingCLI(LightningCLI):
@@ -88,9 +88,14 @@ class TrainingCLI(LightningCLI):
 
     def make_trainer(self, callbacks: Sequence[Any] = (), **defaults: Any) -> Trainer:
         """The configured trainer, with more callbacks, and with defaults for the options that were left unset."""
-        config = dict(self.config_init.trainer)
-        plugins = config["plugins"] or []
+        config = self.config_init.trainer
         options = {name: value for name, value in defaults.items() if config[name] is None}
         options["accelerator"] = _accelerator(config["accelerator"])
-        options["plugins"] = [*(plugins if isinstance(plugins, list) else [plugins]), SafeCheckpointIO()]
-        return self._instantiate_trainer(config | options, list(callbacks))
+        options["plugins"] = [*_listed(config["plugins"]), SafeCheckpointIO()]
+        own = _listed(config["callbacks"])
+        no_bar = config["enable_progress_bar"] is False or any(isinstance(callback, ProgressBar) for callback in own)
+        return super().instantiate_trainer(**options, callbacks=[*own, *callbacks, *([] if no_bar else [OneBar()])])
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []

@@ -1,6 +1,7 @@
 """Run a module over batches without training it."""
 
 import contextlib
+import contextvars
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch.utils._pytree import tree_map_only
 from tqdm.auto import tqdm
 
 from ssnet_torch.models.ranks import rank_and_size
+
+_HEADING = contextvars.ContextVar("heading", default="")
 
 
 @contextlib.contextmanager
@@ -33,9 +36,20 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def show_progress(items: Iterable[Any], title: str, wanted: bool) -> Iterable[Any]:
-    """A progress bar on the first rank, which appears only if the work takes a while."""
-    return tqdm(items, title, leave=False, delay=0.5, mininterval=0.5, disable=not wanted or rank_and_size()[0] > 0)
+def show_progress(items: Iterable[Any] | None, title: str, wanted: bool, **counts: Any) -> tqdm:
+    """A progress bar on the first rank, which appears only in a terminal or notebook, and if the work takes a while."""
+    hidden = None if wanted and rank_and_size()[0] == 0 else True
+    return tqdm(items, _HEADING.get() + title, leave=False, delay=0.5, mininterval=0.5, disable=hidden, **counts)
+
+
+@contextlib.contextmanager
+def progress_heading(heading: str) -> Iterator[None]:
+    """Start the title of each bar with the larger work that it is part of, which so needs no bar of its own."""
+    token = _HEADING.set(f"{heading}: ")
+    try:
+        yield
+    finally:
+        _HEADING.reset(token)
 
 
 def uncompiled(module: nn.Module) -> nn.Module:

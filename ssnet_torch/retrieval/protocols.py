@@ -62,4 +62,4 @@ def evaluate_retrieval(
         result.runs.append(retrieval_metrics(descriptors, labels))
         result.descriptor_length = describer.out_features
 
-    return measure_each(recipes, seeds, measure, progress)
+    return measure_each(recipes, seeds, measure)

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from pytorch_lightning import LightningModule, Trainer
-from pytorch_lightning.callbacks import ModelCheckpoint
+from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
 from ssnet_torch.models.atomic import atomic_path
@@ -25,7 +25,7 @@ class SafeCheckpointIO(TorchCheckpointIO):
         return read_checkpoint(path)
 
 
-class BestCheckpoint(ModelCheckpoint):
+class BestCheckpoint(Checkpoint):
     """Keeps ``best.ckpt``: the weights with the lowest validation loss, or the latest if nothing is validated.
 
     Lightning's own judges only the weights that it validates in training. Here the solved model competes too, when the
@@ -33,31 +33,36 @@ class BestCheckpoint(ModelCheckpoint):
     """
 
     def __init__(self, folder: Path, validated: bool) -> None:
-        monitor, mode = ("val_loss", "min") if validated else ("step", "max")
-        super().__init__(folder, "best", monitor, mode=mode, save_weights_only=True, enable_version_counter=False)
-        self.validated = validated
+        self.path, self.validated = folder / "best.ckpt", validated
+        self._lowest_loss = math.inf
         self._judged_step: int | None = None
 
-    @property
-    def state_key(self) -> str:
-        # A last.ckpt keeps the best loss so far under this key, which would otherwise change with the class's name.
-        return super().state_key.replace(type(self).__qualname__, ModelCheckpoint.__qualname__)
+    def state_dict(self) -> dict[str, Any]:
+        return {"lowest_loss": self._lowest_loss}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        # A resumed run may remember a best model whose file has been removed.
+        if on_first_rank(self.path.is_file):
+            self._lowest_loss = state_dict["lowest_loss"]
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        super().on_validation_end(trainer, pl_module)
-        if not trainer.sanity_checking:
-            self._judged_step = trainer.global_step
-        elif trainer.num_sanity_val_steps == math.inf:
+        if trainer.state.fn == "fit" and (not trainer.sanity_checking or trainer.num_sanity_val_steps == math.inf):
+            self._judge(trainer)
+
+    def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if not self.validated:
             self._judge(trainer)
 
     def judge_last(self, trainer: Trainer) -> None:
         """After fitting, let the final weights compete if they have not."""
-        if self.validated and self._judged_step != trainer.global_step:
-            trainer.validate(trainer.lightning_module, datamodule=trainer.datamodule, verbose=False)  # type: ignore[attr-defined]
-        # A resumed run may remember a best model whose file has been removed.
-        if not on_first_rank(Path(self.best_model_path).is_file):
-            self.best_k_models.clear()
-        self._judge(trainer)
+        if self._judged_step != trainer.global_step:
+            if self.validated:
+                trainer.validate(trainer.lightning_module, datamodule=trainer.datamodule, verbose=False)  # type: ignore[attr-defined]
+            self._judge(trainer)
 
     def _judge(self, trainer: Trainer) -> None:
-        self._save_monitor_checkpoint(trainer, self._monitor_candidates(trainer))
+        self._judged_step = trainer.global_step
+        loss = float(trainer.callback_metrics["val_loss"]) if self.validated else math.inf
+        if (loss < self._lowest_loss or not self.validated) and not trainer.fast_dev_run:  # type: ignore[attr-defined]
+            self._lowest_loss = loss
+            trainer.save_checkpoint(self.path, weights_only=True)

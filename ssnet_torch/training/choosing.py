@@ -10,7 +10,7 @@ from torch import nn
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.models.registry import create_model
-from ssnet_torch.models.running import seeded, show_progress
+from ssnet_torch.models.running import progress_heading, seeded
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.training.devices import usable_device
 from ssnet_torch.training.metrics import classification_metrics
@@ -68,14 +68,15 @@ def choose_settings(
     place = usable_device(device)
     trials: list[Trial] = []
     fitted: dict[str, Fittable] = {}
-    for chosen in show_progress(grid, "Trying settings", progress):
+    for number, chosen in enumerate(grid, start=1):
         with seeded(seed):
             model = create_model(recipe, backbone, len(images.classes), pretrained, **(settings or {}) | chosen)
         stages = {name: stage for name, stage in model.named_modules() if isinstance(stage, Fittable)}
         if share_stages and trials:
             _copy_stages(fitted, stages)
         model.to(place)
-        logits, labels = fit_to_images(model, images, batch_size=batch_size, seed=seed, progress=progress)  # type: ignore[misc]
+        with progress_heading(f"Trial {number} of {len(grid)}"):
+            logits, labels = fit_to_images(model, images, batch_size=batch_size, seed=seed, progress=progress)  # type: ignore[misc]
         trials.append(Trial(chosen, classification_metrics(logits, labels)))
         fitted = stages
     return sorted(trials, key=lambda trial: trial.metrics["loss"])

@@ -215,7 +215,7 @@ class ClassifierModule(pl.LightningModule):
         self.last_scored = logits, labels = self._tally.total()
         for name, value in (classification_metrics(logits, labels) | {"images": float(len(labels))}).items():
             # Every rank already has the figure for all the images.
-            self.log(f"{split}_{name}", value, prog_bar=name == "accuracy", sync_dist=True, reduce_fx="max")
+            self.log(f"{split}_{name}", value, prog_bar=name in ("loss", "accuracy"), sync_dist=True, reduce_fx="max")
 
     @property
     def _labelling(self) -> Any:

@@ -10,7 +10,7 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import check_counts, k_folds, split_per_class
 from ssnet_torch.models.registry import recipe_settings
-from ssnet_torch.models.running import show_progress
+from ssnet_torch.models.running import progress_heading
 from ssnet_torch.training.devices import autocast, usable_device
 from ssnet_torch.training.metrics import classification_metrics
 from ssnet_torch.training.results import Result
@@ -82,18 +82,18 @@ def evaluate(
             result.predicted += logits.argmax(1).tolist()
             result.labels += split["test"].labels.tolist()  # type: ignore[union-attr]
 
-    return measure_each(recipes, runs, measure, progress)
+    return measure_each(recipes, runs, measure)
 
 
-def measure_each(
-    recipes: Sequence[str], runs: Sequence[Run], measure: Callable[[Result, Run], None], progress: bool
-) -> list[Result]:
+def measure_each(recipes: Sequence[str], runs: Sequence[Run], measure: Callable[[Result, Run], None]) -> list[Result]:
     """Let ``measure`` add each run to each recipe's result, and time it."""
     results = [Result(recipe) for recipe in recipes]
-    for result, run in show_progress([(result, run) for run in runs for result in results], "Evaluating", progress):
-        start = time.perf_counter()
-        measure(result, run)
-        result.seconds += time.perf_counter() - start
+    for number, run in enumerate(runs, start=1):
+        for result in results:
+            start = time.perf_counter()
+            with progress_heading(f"Run {number} of {len(runs)}, {result.recipe}"):
+                measure(result, run)
+            result.seconds += time.perf_counter() - start
     return results
 
 

@@ -179,6 +179,13 @@ def test_missing_weights_are_named_when_the_hub_is_out_of_reach(tmp_path):
     assert done.stderr.startswith("ssnet demo: Could not download the pretrained weights of 'resnet18'")
 
 
+def test_predicting_on_one_device_loads_no_training_library(run, root):
+    code = "import sys, ssnet_torch.cli; assert not ssnet_torch.cli.main(sys.argv[1:]); print(*sys.modules)"
+    command = [sys.executable, "-c", code, "predict", run / "best.ckpt", root / "val"]
+    loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert not {"lightning_fabric", "torchmetrics", "matplotlib", "sklearn"} & set(loaded)
+
+
 def test_help_does_not_load_torch():
     code = (
         "import sys, ssnet_torch.cli, ssnet_torch.cli.predict, ssnet_torch.cli.evaluate; print('torch' in sys.modules)"

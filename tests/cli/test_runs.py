@@ -153,13 +153,23 @@ def test_mistakes_get_a_short_message(run, capsys):
         (["fit", "--data.root", "photos", *GAP, "--trainer.accelerator", "cpu", "--trainer.devices", 0], "devices"),
         (["fit", "--data.root", "photos", *GAP, "--data.test_per_class", 2], "train_per_class"),
         (["fit", "--data.root", "photos", *GAP, "--trainer.precision", "bf16-true"], "bf16-mixed"),
-        (["predict", run / "best.ckpt", "photos", "--accelerator", missing], "not available"),
+        (["predict", run / "best.ckpt", "photos", "--accelerator", missing], "Cannot use the device"),
+        (["predict", run / "best.ckpt", "photos", "--accelerator", missing, "--devices", 2], "not available"),
         (["test", "--ckpt_path", "headless.ckpt", "--data.root", "photos"], "no classes"),
         (["evaluate", "photos", "--device", "gpu"], "Cannot use the device 'gpu'"),
     ]:
         assert main(command) == 1
         message = capsys.readouterr().err
         assert cause in message and len(message) < 400
+
+
+def test_a_resumed_run_replaces_a_best_model_that_was_removed():
+    options = ["--data.root", "photos", "--data.val_fraction", 0.25, "--out", "run", "--model.finetune", "true", *GAP]
+    options += ["--model.backbone_lr", 0.1]
+    assert main(["fit", *options, "--trainer.max_epochs", 1]) == 0
+    Path("run/best.ckpt").unlink()
+    assert main(["fit", *options, "--trainer.max_epochs", 2, "--ckpt_path", "run/last.ckpt"]) == 0
+    assert torch.load("run/best.ckpt")["global_step"] > 0
 
 
 def test_a_cluttered_folder_gives_the_clean_one_s_model_at_any_batch_size():
