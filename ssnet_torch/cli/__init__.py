@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         commands.add_parser(name, help=summary)
-    command = parser.parse_args(argv[:1]).command
+    command = parser.parse_args(argv[:1] or ["--help"]).command
     logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
     try:
         return importlib.import_module(f"{__name__}.{command}").main(argv[1:]) or 0

@@ -1,5 +1,6 @@
 """``ssnet choose``."""
 
+import shlex
 from collections.abc import Sequence
 
 from ssnet_torch.cli.options import (
@@ -24,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
         default={},
         required=True,
         metavar="NAME=[VALUES]",
-        help="a setting's candidates, such as lambda1=[10,100]; may be repeated",
+        help="a setting's candidates, such as 'lambda1=[10,100]'; may be repeated",
     )
     add_model_options(parser)
     parser.add_argument(
@@ -48,5 +49,6 @@ def main(argv: Sequence[str]) -> None:
     trials = choose_settings(images, **options)
     print("Log loss  Mean class accuracy  Settings, best first")
     for trial in trials:
-        chosen = " ".join(f"--set {name}={value}".replace(", ", ",") for name, value in trial.settings.items())
+        settings = (f"{name}={value}".replace(", ", ",") for name, value in trial.settings.items())
+        chosen = " ".join(f"--set {shlex.quote(text)}" for text in settings)
         print(f"{trial.metrics['loss']:8.3f}  {100 * trial.metrics['mean_class_accuracy']:19.1f}  {chosen}")

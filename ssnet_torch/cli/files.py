@@ -69,7 +69,7 @@ def _own_device(args: argparse.Namespace) -> "torch.device":
         return launch(args)
     from ssnet_torch.training.devices import usable_device
 
-    return usable_device(None if args.accelerator == "auto" else args.accelerator)
+    return usable_device({"auto": None, "gpu": "cuda"}.get(args.accelerator, args.accelerator))
 
 
 def report_failures(failures: list[str]) -> int:

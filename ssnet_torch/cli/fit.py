@@ -33,6 +33,8 @@ def main(argv: Sequence[str]) -> None:
             stack.enter_context(claimed(folder, config.ckpt_path))
             classes = textwrap.shorten(", ".join(data.classes), 80, placeholder=" ...")
             print(f"Fitting to {len(data.splits['train'])} images of {len(data.classes)} classes: {classes}")
+            if not module.finetune and max(config.trainer.max_epochs or 0, config.trainer.max_steps) > 1:
+                print("The model is frozen, so it has no epochs or steps: add --model.finetune true to train it.")
 
         # Only once the ranks have started is it known which is the first. Its choice of folder holds for all.
         first = LambdaCallback(setup=lambda *_, stage: stage != "fit" or on_first_rank(claim))

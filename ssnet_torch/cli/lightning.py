@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import re
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -22,6 +23,11 @@ from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.devices import default_device
 from ssnet_torch.training.module import ClassifierModule
 from ssnet_torch.training.progress import OneBar
+
+_USAGE = {
+    "fit": "ssnet fit --data.root FOLDER [--model.finetune true] [--out DIR] [--config FILE] [...]",
+    "test": "ssnet test (--ckpt_path FILE --data.root FOLDER | --config RUN/config.yaml) [...]",
+}
 
 
 def _quiet() -> None:
@@ -50,6 +56,12 @@ def launch(args: argparse.Namespace) -> torch.device:
     return fabric.device
 
 
+class _Parser(LightningArgumentParser):
+    def format_help(self) -> str:
+        """Without the list of every module and dataset in torch, which runs to a thousand lines."""
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help())
+
+
 class TrainingCLI(LightningCLI):
     """The options of ``fit`` and ``test``, which are the same so that a run's config serves both."""
 
@@ -61,7 +73,8 @@ class TrainingCLI(LightningCLI):
             save_config_callback=None,
             trainer_defaults={"enable_model_summary": False},
             seed_everything_default=0,
-            parser_kwargs={"prog": f"ssnet {command}", "description": COMMANDS[command]},
+            parser_kwargs={"prog": f"ssnet {command}", "usage": _USAGE[command], "description": COMMANDS[command]},
+            parser_class=_Parser,
             args=list(argv),
             run=False,
             auto_configure_optimizers=False,

@@ -32,13 +32,15 @@ def add_model_options(parser: argparse.ArgumentParser, backbone: str | None = No
         action=MergeSettings,
         default={},
         metavar="NAME=VALUE",
-        help="a recipe's setting, such as scales=[224,448]; may be repeated",
+        help="a recipe's setting, such as 'scales=[224,448]'; may be repeated",
     )
 
 
 def add_device_options(parser: argparse.ArgumentParser) -> None:
     """``accelerator``, ``devices``, ``num_nodes``, ``num_workers``, ``precision`` and ``batch_size``."""
-    parser.add_argument("--accelerator", default="auto", help="cpu or cuda (default: a GPU if there is one)")
+    parser.add_argument(
+        "--accelerator", "--device", default="auto", help="cpu or cuda (default: a GPU if there is one)"
+    )
     parser.add_argument("--devices", type=positive, default=1, help="how many devices on each node share the images")
     parser.add_argument("--num-nodes", type=positive, default=1)
     parser.add_argument("--num-workers", type=int, help="loader processes (default: up to 8 with a GPU, else none)")

@@ -23,7 +23,6 @@ def main(argv: Sequence[str]) -> int:
     from ssnet_torch.data.tables import write_csv
     from ssnet_torch.models.atomic import atomic_path, check_writable
     from ssnet_torch.retrieval.index import open_index
-    from ssnet_torch.retrieval.sheet import contact_sheet
 
     targets = [Path(name) for name in (args.out, args.sheet) if name]
     for target in targets:
@@ -48,6 +47,8 @@ def main(argv: Sequence[str]) -> int:
         for row in (header, *rows):
             print(*row, sep="\t")
     if args.sheet:
+        from ssnet_torch.retrieval.sheet import contact_sheet
+
         with atomic_path(args.sheet) as partial:
-            contact_sheet(found.items()).save(partial)
+            contact_sheet(found.items()).save(partial, None if partial.suffix else "PNG")
     return report_failures(failures)

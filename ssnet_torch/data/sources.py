@@ -105,7 +105,10 @@ def _trainable_classes(splits: dict[str, ImageSet]) -> list[str]:
         if small := [repr(name) for name in sizes if sizes[name] == size]:
             raise ValueError(f"Class {', '.join(small)} has {amount}: give each class at least two, or remove it.")
     if len(sizes) < 2:
-        raise ValueError(f"Training needs at least two classes, but found only one class or none: {list(sizes)}.")
+        raise ValueError(
+            f"Training needs at least two classes, but found only {list(sizes)}: "
+            "give the folder that directly holds a folder for each class, or label more images."
+        )
     for split, images in splits.items():
         if unseen := [repr(name) for name, size in images.class_sizes().items() if size and name not in sizes]:
             raise ValueError(f"Class {', '.join(unseen)} is in {split} but not in train: add it there, or remove it.")

@@ -63,7 +63,7 @@ def choose_settings(
         raise ValueError("Choosing settings needs labelled images.")
     for name, values in candidates.items():
         if not isinstance(values, list | tuple | range) or not values:
-            raise ValueError(f"The candidates for {name} must be a list of one or more values, got {values!r}.")
+            raise ValueError(f"The candidates for {name} must be a list of values, such as [1,2], got {values!r}.")
     grid = [dict(zip(candidates, values, strict=True)) for values in itertools.product(*candidates.values())]
     place = usable_device(device)
     trials: list[Trial] = []

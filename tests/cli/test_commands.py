@@ -66,7 +66,7 @@ def test_predict_and_extract_keep_the_good_files_and_name_the_bad(run, root, cap
     assert [row["label"] for row in rows] == [CLASSES[k] for k in chances.argmax(1)]
     assert [float(row["score"]) for row in rows] == pytest.approx(chances.amax(1).tolist(), abs=1e-2)
 
-    assert main(["extract", run / "best.ckpt", "new", "--out", "out.npz"]) == 1
+    assert main(["extract", run / "best.ckpt", "new", "--out", "out.npz", "--device", "cpu"]) == 1
     saved = np.load("out.npz")
     assert saved["paths"].tolist() == [row["path"] for row in rows]
     np.testing.assert_allclose(saved["descriptors"], model.describe(images).detach(), atol=1e-2)
@@ -184,6 +184,17 @@ def test_predicting_on_one_device_loads_no_training_library(run, root):
     command = [sys.executable, "-c", code, "predict", run / "best.ckpt", root / "val"]
     loaded = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert not {"lightning_fabric", "torchmetrics", "matplotlib", "sklearn"} & set(loaded)
+
+
+@pytest.mark.parametrize(
+    ("command", "wanted", "most_lines"),
+    [("", "predict", 30), ("fit photos", "--data.root FOLDER", 6), ("fit --help", "--data.val_fraction", 500)],
+)
+def test_usage_and_help_are_short(command, wanted, most_lines, capsys):
+    with pytest.raises(SystemExit):
+        main(command.split())
+    text = "".join(capsys.readouterr())
+    assert wanted in text and len(text.splitlines()) <= most_lines
 
 
 def test_help_does_not_load_torch():

@@ -39,6 +39,7 @@ def test_index_and_search_keep_the_good_files_and_name_the_bad(capsys):
     red = (sheet == (255, 0, 0)).all(2)
     assert red.sum() == red[: len(sheet) // 2, : 2 * sheet.shape[1] // 7].sum() == 2 * 50 * 50
 
+    assert main(["search", "index", "=plain.png", "--sheet", "bare"]) == 0 and Image.open("bare").format == "PNG"
     assert main(["search", "index", "=plain.png", "--sheet", "=plain.png"]) == 1
     assert Image.open("=plain.png").size == (50, 50)
     assert main(["index", "photos/down", "--out", "index", "--prune"]) == 0

@@ -105,6 +105,11 @@ def test_short_runs_name_a_model_only_if_there_is_one(option, capsys):
     assert named == Path("runs/photos/best.ckpt").exists() == (option != "fast_dev_run=true")
 
 
+def test_epochs_without_fine_tuning_are_not_ignored_in_silence(capsys):
+    assert main(["fit", "--data.root", "photos", "--trainer.max_epochs", 5, *GAP]) == 0
+    assert "--model.finetune true" in capsys.readouterr().out
+
+
 def test_a_run_from_inside_the_data_does_not_become_a_class(monkeypatch, caplog):
     monkeypatch.chdir("photos")
     assert main(["fit", "--data.root", ".", *GAP]) == 0
