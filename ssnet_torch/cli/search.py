@@ -50,5 +50,5 @@ def main(argv: Sequence[str]) -> int:
         from ssnet_torch.retrieval.sheet import contact_sheet
 
         with atomic_path(args.sheet) as partial:
-            contact_sheet(found.items()).save(partial, None if partial.suffix else "PNG")
+            contact_sheet(found.items()).save(partial, None if Path(args.sheet).suffix else "PNG")
     return report_failures(failures)
