@@ -93,6 +93,7 @@ class ClassifierModule(pl.LightningModule):
             if self.trainer.precision in ("16-true", "bf16-true"):
                 raise ValueError("Fitted stages need float32 weights: use the precision bf16-mixed or 16-mixed.")
             self.build(len(self._data.classes or ()) if self._data else self.hparams["num_classes"])
+            self.model.train()
 
     def build(self, num_classes: int | None) -> None:
         """Make the recipe's model, unless there is one. Fitting calls this once it knows the classes."""
@@ -108,7 +109,6 @@ class ClassifierModule(pl.LightningModule):
     def on_fit_start(self) -> None:
         if not self.solved:
             self._solve()
-        self.model.train()
 
     def _solve(self) -> None:
         data, seed = self._data, self.hparams["seed"]

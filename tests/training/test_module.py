@@ -65,6 +65,13 @@ def test_data_without_a_validation_split_draws_no_warning(root, recwarn):
     assert run.callback_metrics["val_images"] == 5
 
 
+def test_the_summary_shows_a_model_in_training(root):
+    modes = []
+    summary = pl.callbacks.LambdaCallback(on_fit_start=lambda _, module: modes.append(module.model.training))
+    trainer(max_epochs=1, callbacks=[summary]).fit(small(), ImageDataModule(root))
+    assert modes == [True]
+
+
 def test_the_backbone_trains_only_after_its_frozen_epochs(root):
     class Watch(pl.Callback):
         def on_train_epoch_start(self, _, module):
