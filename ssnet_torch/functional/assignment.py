@@ -8,7 +8,8 @@ from ssnet_torch.functional.checks import check_rows
 from ssnet_torch.functional.codes import expand_codes
 from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.mixture import lift
-from ssnet_torch.functional.precision import full_precision, matmul, widen
+from ssnet_torch.functional.precision import full_precision, widen
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.kernels.nearest import linear_form, nearest
 
 

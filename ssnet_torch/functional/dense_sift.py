@@ -11,7 +11,8 @@ from torch import Tensor
 from ssnet_torch.functional.features import LocalFeatures
 from ssnet_torch.functional.images import as_floats
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.kernels.dense_sift import grid_length, upright_sift
 
 # Brightness, red against green, and yellow against blue.

@@ -67,21 +67,34 @@ def flatten_maps(maps: Tensor, mask: Tensor | None = None) -> LocalFeatures:
         tensor([[[0.2500, 0.5000],
                  [0.7500, 0.5000]]])
     """
+    values, flat = cell_rows(maps, mask)
+    flat = torch.ones_like(values[..., 0], dtype=torch.bool) if flat is None else flat
+    xy = cell_centres(maps, mask).expand(maps.shape[0], -1, -1).contiguous()
+    return LocalFeatures(values=values, xy=xy, mask=flat)
+
+
+def cell_rows(maps: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """The ``(B, N, C)`` values of :func:`flatten_maps`, and the ``(B, N)`` mask if there is one."""
     if maps.ndim != 4:
         raise ValueError(f"Expected maps of shape (B, C, H, W), got {tuple(maps.shape)}.")
-    check_mask(mask, maps[:, 0].shape)
-    values = masked(maps.flatten(2).mT, None if mask is None else mask.flatten(1))
-    if mask is None:
-        mask = torch.ones_like(maps[:, 0], dtype=torch.bool)
+    check_mask(mask, (maps.shape[0], *maps.shape[2:]))
+    mask = None if mask is None else mask.flatten(1)
+    return masked(maps.flatten(2).mT, mask), mask
+
+
+def cell_centres(maps: Tensor, mask: Tensor | None) -> Tensor:
+    """The ``(B, N, 2)`` positions of :func:`flatten_maps`; without a mask, ``(1, N, 2)``."""
     dtype = torch.promote_types(maps.dtype, torch.float32)
-    x, y = _centres(mask.any(1), dtype), _centres(mask.any(2), dtype)
-    xy = torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1)
-    return LocalFeatures(values=values, xy=xy.flatten(1, 2), mask=mask.flatten(1))
+    y, x = (torch.arange(size, device=maps.device, dtype=dtype)[None] for size in maps.shape[2:])
+    if mask is None:
+        x, y = (x + 0.5) / maps.shape[3], (y + 0.5) / maps.shape[2]
+    else:
+        x, y = _in_span(x, mask.any(1)), _in_span(y, mask.any(2))
+    return torch.stack(torch.broadcast_tensors(x[:, None, :], y[:, :, None]), dim=-1).flatten(1, 2)
 
 
-def _centres(used: Tensor, dtype: torch.dtype) -> Tensor:
+def _in_span(index: Tensor, used: Tensor) -> Tensor:
     """Centres along one axis, where 0 and 1 are the edges of the span of the ``(B, L)`` used positions."""
-    index = torch.arange(used.shape[1], device=used.device, dtype=dtype)
     first = torch.where(used, index, used.shape[1]).amin(1, keepdim=True)
     last = torch.where(used, index, 0).amax(1, keepdim=True)
     return ((index - first + 0.5) / (last - first + 1).clamp(min=1)).clamp(0, 1)

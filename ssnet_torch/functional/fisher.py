@@ -3,6 +3,7 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.checks import check_rows
@@ -47,9 +48,9 @@ def region_fisher_vectors(
 
 
 @full_precision
-def fisher_terms(x: Tensor, means: Tensor, variances: Tensor, priors: Tensor) -> Tensor:
-    """``(..., 2, C)``: what rows add to the given components' parts of their codes, for each unit of posterior."""
-    z = (x - means) * variances.rsqrt()
-    return (
-        torch.stack([z, (z * z - 1) * math.sqrt(0.5)], dim=-2) * priors.clamp(min=NEGLIGIBLE).rsqrt()[..., None, None]
-    )
+def fisher_terms(x: Tensor, index: Tensor, means: Tensor, variances: Tensor, priors: Tensor) -> Tensor:
+    """``(..., 2, C)``: what rows add to the parts ``index`` of their codes, for each unit of posterior."""
+    scale = priors.clamp(min=NEGLIGIBLE).rsqrt()[:, None]
+    first = (x + F.embedding(index, -means)) * F.embedding(index, variances.rsqrt() * scale)
+    second = torch.addcmul(*(F.embedding(index, math.sqrt(0.5) * part) for part in (-scale, 1 / scale)), first * first)
+    return torch.stack([first, second], dim=-2)

@@ -6,9 +6,12 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.gmp import precise_rows
+from ssnet_torch.functional.masks import count_rows
 from ssnet_torch.functional.normalize import l2_normalize, safe_rsqrt, sum_of_squares
-from ssnet_torch.functional.precision import full_precision, product_for
+from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.products import product_for
 from ssnet_torch.kernels.gmp_system import solve
+from ssnet_torch.kernels.product import product
 
 # Up to this condition number, float32 gives the pooled vector to about 1e-5.
 _MILD = 256
@@ -44,7 +47,7 @@ def generalized_max_pool(codes: Tensor, mask: Tensor | None = None, *, ridge: fl
 
 
 @full_precision
-def unit_max_pool(codes: Tensor, mask: Tensor, *, ridge: float) -> Tensor:
+def unit_max_pool(codes: Tensor, mask: Tensor | None, *, ridge: float) -> Tensor:
     """:func:`generalized_max_pool` at unit length, with the ridge in units of the image's mean squared code length.
 
     The ``(B, N, C)`` codes must be zero outside the ``(B, N)`` mask.
@@ -52,7 +55,7 @@ def unit_max_pool(codes: Tensor, mask: Tensor, *, ridge: float) -> Tensor:
     _check_ridge(ridge)
     # In these units the condition number is at most 1 + N / ridge. A GPU may be set to round float32 products to TF32.
     rows = codes if codes.is_cpu and codes.shape[1] <= _MILD * ridge else precise_rows(codes, None)
-    energy = sum_of_squares(rows, 1, 2)[:, 0] / mask.sum(1, keepdim=True).clamp(min=1).to(rows.device)
+    energy = (sum_of_squares(rows, 1, 2) / count_rows(rows, mask))[:, 0]
     scale = safe_rsqrt(energy.detach().to(codes.dtype))
     pooled = _RidgePool.apply(rows, torch.where(scale == 0, 1, ridge * energy)).to(codes.dtype)
     return l2_normalize(pooled * (scale * energy.detach().to(codes.dtype))).to(codes.device)
@@ -65,7 +68,7 @@ def _check_ridge(ridge: float) -> None:
 
 def _system(rows: Tensor, ridge: float | Tensor) -> Tensor:
     """``rows @ rows.mT + ridge * I``, ready for :func:`_solve`."""
-    matrix = rows @ rows.mT
+    matrix = product(rows, rows.mT)
     matrix.diagonal(dim1=-2, dim2=-1).add_(ridge)
     # Only mild systems come in float32, and rounding cannot make those indefinite.
     return torch.linalg.cholesky_ex(matrix).L if rows.dtype == torch.float32 else matrix
@@ -78,7 +81,7 @@ def _solve(system: Tensor, target: Tensor) -> Tensor:
 
 
 def _mix(weights: Tensor, rows: Tensor) -> Tensor:
-    return (weights[..., None, :] @ rows)[..., 0, :]
+    return product(weights[..., None, :], rows)[..., 0, :]
 
 
 def _solve_smaller(rows: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -104,14 +107,13 @@ class _RidgePool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         rows, ridge, *saved = ctx.saved_tensors
-        with torch.autocast(grad.device.type, enabled=False):
-            # A second derivative needs to know how these came about.
-            system, solution, pooled = _solve_smaller(rows, ridge) if torch.is_grad_enabled() else saved
-            if rows.shape[-2] > rows.shape[-1]:
-                adjoint = pull = _solve(system, grad)
-                weights, reach = 1 - _mix(pooled, rows.mT), _mix(pull, rows.mT)
-            else:
-                adjoint = reach = _solve(system, _mix(grad, rows.mT))
-                weights, pull = solution, grad - _mix(reach, rows)
-            grad_rows = product_for(rows, torch.stack([weights, -reach], -1), torch.stack([pull, pooled], -2))
-            return grad_rows, -(adjoint * solution).sum(-1, keepdim=True)
+        # A second derivative needs to know how these came about.
+        system, solution, pooled = _solve_smaller(rows, ridge) if torch.is_grad_enabled() else saved
+        if rows.shape[-2] > rows.shape[-1]:
+            adjoint = pull = _solve(system, grad)
+            weights, reach = 1 - _mix(pooled, rows.mT), _mix(pull, rows.mT)
+        else:
+            adjoint = reach = _solve(system, _mix(grad, rows.mT))
+            weights, pull = solution, grad - _mix(reach, rows)
+        grad_rows = product_for(rows, torch.stack([weights, -reach], -1), torch.stack([pull, pooled], -2))
+        return grad_rows, -(adjoint * solution).sum(-1, keepdim=True)

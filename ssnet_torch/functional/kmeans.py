@@ -3,9 +3,12 @@
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.assignment import nearest_codewords, soft_assign
+from ssnet_torch.functional.assignment import nearest_codewords
+from ssnet_torch.functional.mixture import posteriors
+from ssnet_torch.kernels.product import product
 
 
 def check_sample(rows: Tensor, num_codewords: int) -> None:
@@ -110,7 +113,8 @@ def reconstruction_sigma(rows: Tensor, codebook: Tensor) -> Tensor:
     rows, codebook = rows - offset, codebook - offset
     spread = rows.square().mean().sqrt()
     candidates = torch.where(spread > 0, spread, 1) * 2 ** torch.arange(-4, 2.1, 0.25, device=rows.device)
-    errors = [(soft_assign(rows[None], codebook, sigma)[0] @ codebook - rows).square().sum() for sigma in candidates]
+    scores = product(rows, codebook.T, -0.5 * codebook.square().sum(1))
+    errors = [F.mse_loss(product(posteriors(scores / sigma**2), codebook), rows) for sigma in candidates]
     # Well-separated clusters are rebuilt alike by all small sigmas, and the largest of those has the best gradients.
     error = torch.stack(errors)
     return candidates[error <= 1.001 * error.min()].max()

@@ -9,8 +9,9 @@ from ssnet_torch.functional.checks import check_rows
 from ssnet_torch.functional.codes import expand_codes
 from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.normalize import safe_rsqrt
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.precision import full_precision
 from ssnet_torch.functional.spectral import widest
+from ssnet_torch.functional.symmetric import gram
 
 
 def llc(x: Tensor, codebook: Tensor, mask: Tensor | None = None, *, neighbors: int = 5, ridge: float = 1e-4) -> Tensor:
@@ -37,10 +38,10 @@ def llc_pairs(x: Tensor, codebook: Tensor, neighbors: int, ridge: float) -> tupl
     if ridge <= 0:
         raise ValueError(f"ridge must be positive, got {ridge}.")
     index = nearest_codewords(x, codebook, neighbors)
-    offsets = F.embedding(index, codebook.to(x.dtype)) - x[:, :, None]
-    gram = matmul(offsets, offsets.mT)
-    trace = gram.diagonal(dim1=2, dim2=3).sum(2)[..., None, None]
-    system = gram * safe_rsqrt(trace).square() + ridge * torch.eye(neighbors, dtype=x.dtype, device=x.device)
+    offsets = x[:, :, None] + F.embedding(index, -codebook.to(x.dtype))
+    products = gram(offsets.mT)
+    trace = products.diagonal(dim1=2, dim2=3).sum(2)[..., None, None]
+    system = products * safe_rsqrt(trace).square() + ridge * torch.eye(neighbors, dtype=x.dtype, device=x.device)
     # Compiled under autocast, a float32 solve would get a half-precision backward.
     system = widest(system)
     weights = torch.linalg.solve_ex(system, torch.ones_like(system[..., :1])).result[..., 0].to(x.dtype)

@@ -4,18 +4,32 @@ import torch
 from torch import Tensor
 
 
+def eager_on_cpu(x: Tensor) -> bool:
+    """Whether values can be read without waiting for a GPU, and without fixing a traced model to them."""
+    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+
+
 def masked(rows: Tensor, mask: Tensor | None) -> Tensor:
     """``(..., C)`` rows, with zeros outside the ``(...)`` mask."""
     if mask is None:
         return rows
-    if rows.is_cpu and not torch.compiler.is_compiling():
+    if eager_on_cpu(rows):
+        if mask.all():
+            return rows
         # This selects as `where` does, which the CPU does not vectorise and which then costs as much as a product.
         return torch.ops.aten.threshold_backward(rows, mask[..., None].to(rows.dtype), 0)
     return torch.where(mask[..., None], rows, 0)
+
+
+def count_rows(rows: Tensor, mask: Tensor | None) -> Tensor:
+    """How many of each image's ``(B, N, C)`` rows count, but at least one, as floats that broadcast over the rows."""
+    if mask is None:
+        return rows.new_full((1, 1, 1), rows.shape[1]).clamp(min=1)
+    return mask.sum(1).clamp(min=1).to(rows.device, rows.dtype)[:, None, None]
 
 
 def nan_unless_finite(rows: Tensor) -> Tensor:
     """``(..., 1)``: zero for finite rows and NaN for the others, to add where choosing among values would hide NaN."""
     total = rows.detach().sum(-1, keepdim=True)
     # Inductor would fold a product with zero away.
-    return torch.where(total.isfinite(), torch.zeros_like(total), torch.nan)
+    return total - total

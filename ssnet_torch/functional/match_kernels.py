@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.kernels.intersection import pair_sums
 
 

@@ -5,8 +5,9 @@ import math
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.newton_schulz import inverse_sqrt, wide_enough
-from ssnet_torch.functional.precision import full_precision, matmul, widen
+from ssnet_torch.functional.newton_schulz import iterated_sqrt, wide_enough
+from ssnet_torch.functional.precision import full_precision, widen
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt
 
 
@@ -29,13 +30,13 @@ def matrix_log(a: Tensor, eps: float = 1e-3) -> Tensor:
 
 
 @full_precision
-def _iterated_sqrt(a: Tensor, iterations: int, rounding: float) -> Tensor:
+def _lifted_sqrt(a: Tensor, iterations: int, rounding: float) -> Tensor:
     wide = wide_enough(_symmetrize(a), iterations)
     # The caller's rounding may have made eigenvalues negative, and the iteration diverges on those.
     noise = max(8 * torch.finfo(a.dtype).eps, rounding / math.sqrt(a.shape[1]))
     ridge = noise * torch.linalg.matrix_norm(wide.detach(), keepdim=True)
     lifted = wide + ridge * torch.eye(a.shape[1], dtype=wide.dtype, device=a.device)
-    return _symmetrize(matmul(wide, inverse_sqrt(lifted, iterations))).to(a.dtype)
+    return _symmetrize(matmul(wide, iterated_sqrt(lifted, iterations, divided=True))).to(a.dtype)
 
 
 def matrix_sqrt(a: Tensor, iterations: int | None = None) -> Tensor:
@@ -53,4 +54,4 @@ def matrix_sqrt(a: Tensor, iterations: int | None = None) -> Tensor:
     """
     if iterations is None:
         return spectral_sqrt(_symmetrize(widen(a)))
-    return _iterated_sqrt(a, iterations, torch.finfo(a.dtype).eps)
+    return _lifted_sqrt(a, iterations, torch.finfo(a.dtype).eps)

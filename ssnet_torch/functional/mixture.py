@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.masks import masked
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.products import matmul
 
 NEGLIGIBLE = 1e-6
 """Priors and posteriors below this count as zero, as in VLFeat."""

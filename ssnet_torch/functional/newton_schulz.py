@@ -1,4 +1,4 @@
-"""The inverse square root of positive semi-definite matrices, by matrix products only."""
+"""The square root of positive semi-definite matrices and its inverse, by matrix products only."""
 
 from typing import Any
 
@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.normalize import safe_rsqrt
-from ssnet_torch.functional.precision import matmul
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.functional.spectral import widest
+from ssnet_torch.kernels.product import product
 
 # Rounding gives a singular matrix tiny negative eigenvalues, which each step multiplies by 8. These many steps leave
 # them harmless, and already resolve all but the eigenvalues near the rounding error itself.
@@ -20,13 +21,12 @@ class _Square(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, r: Tensor) -> Tensor:
         ctx.save_for_backward(r)
-        return r @ r
+        return product(r, r)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (r,) = ctx.saved_tensors
-        with torch.autocast(grad.device.type, enabled=False):
-            return r @ (grad + grad.mT)
+        return product(r, grad + grad.mT)
 
 
 class _Sandwich(torch.autograd.Function):
@@ -34,15 +34,14 @@ class _Sandwich(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, t: Tensor, r: Tensor) -> Tensor:
-        half = t @ r
+        half = product(t, r)
         ctx.save_for_backward(t, half)
-        return half @ t
+        return product(half, t)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         t, half = ctx.saved_tensors
-        with torch.autocast(grad.device.type, enabled=False):
-            return (grad + grad.mT) @ half, t @ grad @ t
+        return product(grad + grad.mT, half), product(product(t, grad), t)
 
 
 def _boldness(iterations: int) -> list[float]:
@@ -59,11 +58,10 @@ def wide_enough(x: Tensor, iterations: int) -> Tensor:
     return x if iterations <= _MOST_STEPS[torch.float32] else widest(x)
 
 
-def inverse_sqrt(a: Tensor, iterations: int, *, times_a: bool = False) -> Tensor:
-    """Approximate ``A^(-1/2)`` of ``(B, C, C)`` matrices by fifth-order Newton-Schulz steps.
+def iterated_sqrt(a: Tensor, iterations: int, *, divided: bool = False) -> Tensor:
+    """Approximate ``sqrtm(A)`` of ``(B, C, C)`` matrices, over A if ``divided``, by fifth-order Newton-Schulz steps.
 
-    The result is a polynomial in A, so it is finite at any rank, and ``A`` times it approximates ``sqrtm(A)``.
-    ``times_a`` returns that product, at no further cost. Steps beyond those that the dtype can use are skipped.
+    The result is a polynomial in A, so it is finite at any rank. Steps beyond those that the dtype can use are skipped.
     """
     if iterations < 1:
         raise ValueError(f"iterations must be at least 1, or None for the exact root; got {iterations}.")
@@ -79,7 +77,7 @@ def inverse_sqrt(a: Tensor, iterations: int, *, times_a: bool = False) -> Tensor
     for done, c in enumerate(_boldness(iterations), 1):
         step = torch.add((1.5 + c) * identity, r, alpha=-0.5 - 2 * c).add_(square, alpha=c)
         # The first R is A times the square of root, so A's product with the first step is also half of T R T.
-        half = matmul(step, r) if times_a and done == 1 else None
+        half = matmul(step, r) if done == 1 and not divided else None
         if half is not None:
             root = half / torch.where(root == 0, 1, root)
         else:

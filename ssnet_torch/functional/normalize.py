@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.precision import full_precision
@@ -48,8 +49,7 @@ def safe_rsqrt(x: Tensor) -> Tensor:
 
     Infinity gives NaN, so that an overflow is not mistaken for an empty input.
     """
-    vanishing = x < torch.finfo(x.dtype).tiny ** 0.5
-    return torch.where(vanishing, 0, torch.where(vanishing, 1, x).sqrt() / torch.where(vanishing, 1, x))
+    return F.threshold(x.nan_to_num(torch.nan, torch.nan), torch.finfo(x.dtype).tiny ** 0.5, torch.inf).rsqrt()
 
 
 class _SumOfSquares(torch.autograd.Function):
@@ -68,6 +68,23 @@ def sum_of_squares(x: Tensor, *axes: int) -> Tensor:
     return _SumOfSquares.apply(x, axes)
 
 
+class _UnitLength(torch.autograd.Function):
+    """The scale is an output as well, so that the backward can itself be differentiated."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
+        scale = safe_rsqrt((x * x).sum(-1, keepdim=True))
+        y = x * scale
+        ctx.save_for_backward(y, scale)
+        return y, scale
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor, grad_scale: Tensor) -> Tensor:
+        y, scale = ctx.saved_tensors
+        along = (grad * y).sum(-1, keepdim=True).addcmul_(grad_scale, scale)
+        return torch.addcmul(grad, y, along, value=-1).mul_(scale)
+
+
 @full_precision
 def l2_normalize(x: Tensor) -> Tensor:
     """Scale the last axis to unit length. A zero vector stays zero and gets a zero gradient.
@@ -77,4 +94,15 @@ def l2_normalize(x: Tensor) -> Tensor:
         tensor([[0.6000, 0.8000],
                 [0.0000, 0.0000]])
     """
-    return x * safe_rsqrt(sum_of_squares(x, -1))
+    return _UnitLength.apply(x)[0]
+
+
+def l1_normalize(x: Tensor) -> Tensor:
+    """Scale the last axis so that its magnitudes sum to one. A zero vector stays zero."""
+    total = x.abs().sum(-1, keepdim=True)
+    return x / torch.where(total == 0, 1, total)
+
+
+def intra_normalize(terms: Tensor, power: float) -> Tensor:
+    """Divide each codeword's part of ``(..., orders, K, C)`` terms by a power of its length."""
+    return terms * power_normalize(safe_rsqrt(sum_of_squares(terms, -3, -1)), power)

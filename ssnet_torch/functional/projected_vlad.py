@@ -8,7 +8,9 @@ from torch import Tensor
 from ssnet_torch.functional.assignment import soft_form
 from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.mixture import posteriors, posteriors_backward
-from ssnet_torch.functional.precision import full_precision, matmul, product_for
+from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.products import matmul, product_for
+from ssnet_torch.kernels.product import product
 
 
 class _SharedSums(torch.autograd.Function):
@@ -17,18 +19,17 @@ class _SharedSums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
         # As a batch of products, this reads the rows in whatever layout they have.
-        shares = masked(posteriors(torch.bmm(x, weight.T.expand(x.shape[0], -1, -1)) + bias), mask)
+        shares = masked(posteriors(product(x, weight.T.expand(x.shape[0], -1, -1), bias)), mask)
         ctx.save_for_backward(x, weight, shares)
-        return shares, shares.mT @ x
+        return shares, product(shares.mT, x)
 
     @staticmethod
     def backward(ctx: Any, grad_shares: Tensor, grad_sums: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, shares = ctx.saved_tensors
-        with torch.autocast(x.device.type, enabled=False):
-            grad = posteriors_backward(grad_shares + x @ grad_sums.mT, shares)
-            right = torch.cat([weight.expand_as(grad_sums), grad_sums], dim=1)
-            grad_x = product_for(x, torch.cat([grad, shares], dim=2), right) if ctx.needs_input_grad[0] else None
-            return grad_x, (grad.mT @ x).sum(0), grad.sum((0, 1)), None
+        grad = posteriors_backward(product(x, grad_sums.mT, grad_shares), shares)
+        right = torch.cat([weight.expand_as(grad_sums), grad_sums], dim=1)
+        grad_x = product_for(x, torch.cat([grad, shares], dim=2), right) if ctx.needs_input_grad[0] else None
+        return grad_x, product(grad.mT, x).sum(0), grad.sum((0, 1)), None
 
 
 @full_precision

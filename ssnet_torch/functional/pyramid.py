@@ -1,11 +1,13 @@
 """The spatial pyramid whose intersection is the deep spatial pyramid match kernel (DSPMK Eq. 1-3)."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.features import LocalFeatures, flatten_maps
-from ssnet_torch.functional.masks import masked
-from ssnet_torch.functional.precision import matmul, widen
+from ssnet_torch.functional.features import LocalFeatures, cell_centres, cell_rows
+from ssnet_torch.functional.masks import masked, nan_unless_finite
+from ssnet_torch.functional.precision import widen
+from ssnet_torch.functional.products import matmul
 
 
 def spatial_pyramid(maps: Tensor, levels: int = 3, mask: Tensor | None = None) -> Tensor:
@@ -26,7 +28,8 @@ def spatial_pyramid(maps: Tensor, levels: int = 3, mask: Tensor | None = None) -
         >>> spatial_pyramid(torch.tensor([[[[1.0, 3.0]]]]), levels=2)
         tensor([[0.5000, 0.0625, 0.1875, 0.0625, 0.1875]])
     """
-    return feature_pyramid(flatten_maps(maps, mask), levels)
+    values, counted = cell_rows(widen(maps), mask)
+    return _pyramid(values, cell_centres(maps, mask), counted, None, levels)
 
 
 def feature_pyramid(features: LocalFeatures, levels: int = 3) -> Tensor:
@@ -35,16 +38,22 @@ def feature_pyramid(features: LocalFeatures, levels: int = 3) -> Tensor:
     Several scales add up in one pyramid. For a pyramid of one of them, mask the others.
 
     Example:
+        >>> from ssnet_torch.functional import flatten_maps
         >>> feature_pyramid(flatten_maps(torch.rand(2, 8, 5, 7))).shape
         torch.Size([2, 168])
     """
-    side = finest_side(levels)
     values = masked(widen(features.values), features.mask)
-    xy = torch.where(features.mask[..., None], features.xy.to(values.dtype), 1)
-    across, down = _shares(xy, _extent(xy, features.scale), side).unbind(2)
+    return _pyramid(values, features.xy.to(values.dtype), features.mask, features.scale, levels)
+
+
+def _pyramid(values: Tensor, xy: Tensor, mask: Tensor | None, scale: Tensor | None, levels: int) -> Tensor:
+    xy = xy if mask is None else torch.where(mask[..., None], xy, 1)
+    across, down = _shares(xy, _extent(xy, scale), finest_side(levels)).unbind(2)
     area = (down[..., :, None] * across[..., None, :]).flatten(2)
-    # Unlike a clamp, the product does not hide an activation of -inf.
-    return stack_levels(matmul(area.mT, values * (values > 0)), levels)
+    cells = matmul(area.mT, values.relu())
+    # Every level has the same total, so this is Eq. 1 for all of them. The clamp hid any activation of -inf.
+    total = cells.sum((1, 2), keepdim=True) + nan_unless_finite(values.detach().sum(1, keepdim=True))
+    return stack_levels(cells / F.threshold(total, 1e-20, 1.0), levels)
 
 
 def finest_side(levels: int) -> int:
@@ -55,16 +64,14 @@ def finest_side(levels: int) -> int:
 
 
 def stack_levels(cells: Tensor, levels: int) -> Tensor:
-    """The whole pyramid, from the ``(B, cells, C)`` non-negative sums of its finest grid."""
-    total = cells.sum((1, 2), keepdim=True)
-    # Every level has the same total, so this is Eq. 1 for all of them.
-    grid = (cells / torch.where(total < 1e-20, 1, total)).unflatten(1, (finest_side(levels), -1))
-    parts = []
+    """The whole pyramid, from the ``(B, cells, C)`` shares of its finest grid."""
+    grid, parts = cells.unflatten(1, (finest_side(levels), -1)), []
     # Eq. 3, with its terms collected, halves the weight at each coarser level but the last.
-    for depth in range(1, levels):
-        parts.append(grid.flatten(1) / 2**depth)
-        grid = grid.unflatten(2, (-1, 2)).unflatten(1, (-1, 2)).sum((2, 4))
-    return torch.cat([grid.flatten(1) / 2 ** (levels - 1), *reversed(parts)], dim=1)
+    for _ in range(1, levels):
+        grid = grid / 2
+        parts.append(grid.flatten(1))
+        grid = grid.unflatten(1, (-1, 2)).sum(2).unflatten(2, (-1, 2)).sum(3)
+    return torch.cat([grid.flatten(1), *reversed(parts)], dim=1)
 
 
 def _extent(xy: Tensor, scale: Tensor | None) -> Tensor:

@@ -5,13 +5,15 @@ work on whichever of the C x C and N x N matrices is smaller.
 """
 
 import math
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from ssnet_torch.functional.checks import check_mask
-from ssnet_torch.functional.masks import masked, nan_unless_finite
-from ssnet_torch.functional.newton_schulz import inverse_sqrt, wide_enough
+from ssnet_torch.functional.masks import count_rows, masked, nan_unless_finite
+from ssnet_torch.functional.newton_schulz import iterated_sqrt, wide_enough
 from ssnet_torch.functional.normalize import safe_rsqrt, sum_of_squares
 from ssnet_torch.functional.precision import full_precision
 from ssnet_torch.functional.spectral import spectral_log1p, spectral_sqrt, widest
@@ -28,28 +30,29 @@ def _rows(x: Tensor, mask: Tensor | None) -> Tensor:
     return x.sum(1, keepdim=True) if x.shape[1] == 0 else x
 
 
-def _count(rows: Tensor, mask: Tensor | None) -> Tensor:
-    if mask is None:
-        return rows.new_full((), rows.shape[1])
-    return mask.sum(1).clamp(min=1).to(rows.dtype)[:, None, None]
+def _mean_product(products: Tensor, rows: Tensor, mask: Tensor | None, unit: bool) -> tuple[Tensor, Tensor]:
+    """A or G from the unscaled products, and the factor on them, which is NaN unless an image's rows are finite."""
+    trace = products.diagonal(dim1=1, dim2=2).sum(1)[:, None, None]
+    if unit:
+        factor = rows.shape[2] * safe_rsqrt(trace).square()
+    else:
+        factor = (1 + nan_unless_finite(trace)) / count_rows(rows, mask)
+    return products * factor, factor
 
 
-def _factor(x: Tensor, mask: Tensor | None) -> Tensor:
-    """The ``(B, N, C)`` X whose ``X.T @ X`` is the mean outer product of the rows that count."""
-    x = _rows(x, mask)
-    return x * (_count(x, mask).rsqrt() * _one_if_finite(x))
-
-
-def _one_if_finite(x: Tensor) -> Tensor:
-    """``(B, 1, 1)``: one for an image whose features are finite, and NaN for the others."""
-    return 1 + nan_unless_finite(x.detach().sum(1, keepdim=True))
+def _of_smaller(rows: Tensor, wide: Tensor, mask: Tensor | None, unit: bool, function: Callable[..., Tensor]) -> Tensor:
+    """Upper of ``function(A)``, formed from the rows in a wider dtype. With ``divided``, the function is g."""
+    if rows.shape[1] < rows.shape[2]:
+        g, factor = _mean_product(gram(wide.mT), wide, mask, unit)
+        return upper_congruence(rows, function(g, divided=True) * factor)
+    return upper(function(_mean_product(gram(wide), wide, mask, unit)[0], divided=False)).to(rows.dtype)
 
 
 @full_precision
 def unit_rms(x: Tensor, mask: Tensor | None = None) -> Tensor:
     """Scale each image's ``(B, N, C)`` features so that the mean eigenvalue of their mean outer product is one."""
     rows = _rows(x, mask)
-    energy = sum_of_squares(rows, 1, 2) / (_count(rows, mask) * x.shape[2])
+    energy = sum_of_squares(rows, 1, 2) / (count_rows(rows, mask) * x.shape[2])
     return x if x.shape[1] == 0 else rows * safe_rsqrt(energy)
 
 
@@ -66,9 +69,10 @@ def second_order_average(x: Tensor, mask: Tensor | None = None) -> Tensor:
 
     Example:
         >>> second_order_average(torch.tensor([[[1.0, 2.0], [3.0, -4.0]]]))
-        tensor([[ 5.0000, -5.0000, 10.0000]])
+        tensor([[ 5., -5., 10.]])
     """
-    return upper(gram(_factor(x, mask)))
+    rows = _rows(x, mask)
+    return upper(_mean_product(gram(rows), rows, mask, unit=False)[0])
 
 
 @full_precision
@@ -86,16 +90,14 @@ def second_order_max(x: Tensor, mask: Tensor | None = None) -> Tensor:
         # A zero row would beat negative products. A copy of a row that counts changes nothing.
         counted = mask.to(torch.uint8).argmax(1)[:, None, None].expand(-1, 1, x.shape[2])
         x = torch.where(mask[..., None], x, x.gather(1, counted))
-    return outer_max(x * _one_if_finite(x))[0]
+    return outer_max(x + nan_unless_finite(x.detach().sum(1, keepdim=True)))[0]
 
 
 @full_precision
-def second_order_log1p(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Tensor:
+def second_order_log1p(x: Tensor, mask: Tensor | None = None, *, eps: float, unit: bool = False) -> Tensor:
     """The upper triangle of ``logm(I + A / eps)``: :func:`second_order_log` less the constant ``log(eps) * I``."""
-    x = _factor(x, mask)
-    if x.shape[1] < x.shape[2]:
-        return upper_congruence(x, spectral_log1p(gram(widest(x).mT), eps, divided=True))
-    return upper(spectral_log1p(gram(widest(x)), eps)).to(x.dtype)
+    rows = _rows(x, mask)
+    return _of_smaller(rows, widest(rows), mask, unit, partial(spectral_log1p, eps=eps))
 
 
 def second_order_log(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Tensor:
@@ -114,7 +116,9 @@ def second_order_log(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Te
 
 
 @full_precision
-def second_order_sqrt(x: Tensor, mask: Tensor | None = None, *, iterations: int | None = None) -> Tensor:
+def second_order_sqrt(
+    x: Tensor, mask: Tensor | None = None, *, iterations: int | None = None, unit: bool = False
+) -> Tensor:
     """The upper triangle of ``sqrtm(A)``, where A is the mean outer product.
 
     Shapes are those of :func:`second_order_average`.
@@ -123,17 +127,13 @@ def second_order_sqrt(x: Tensor, mask: Tensor | None = None, *, iterations: int 
         x: ``(B, N, C)``.
         mask: ``(B, N)`` bool, True where a row counts.
         iterations: That many Newton-Schulz steps, with matrix products only. None is exact, by eigendecomposition.
+        unit: Whether A is first scaled to a mean eigenvalue of one.
 
     Example:
         >>> second_order_sqrt(torch.tensor([[[3.0, 4.0]]]))
         tensor([[1.8000, 2.4000, 3.2000]])
     """
-    x = _factor(x, mask)
-    wide = widest(x) if iterations is None else wide_enough(x, iterations)
-    if x.shape[1] < x.shape[2]:
-        g = gram(wide.mT)
-        return upper_congruence(
-            x, spectral_sqrt(g, divided=True) if iterations is None else inverse_sqrt(g, iterations)
-        )
-    a = gram(wide)
-    return upper(spectral_sqrt(a) if iterations is None else inverse_sqrt(a, iterations, times_a=True)).to(x.dtype)
+    rows = _rows(x, mask)
+    if iterations is None:
+        return _of_smaller(rows, widest(rows), mask, unit, spectral_sqrt)
+    return _of_smaller(rows, wide_enough(rows, iterations), mask, unit, partial(iterated_sqrt, iterations=iterations))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.masks import nan_unless_finite
+from ssnet_torch.kernels.product import product
 
 
 def widest(x: Tensor) -> Tensor:
@@ -34,8 +35,7 @@ class _Spectral(torch.autograd.Function):
         t = torch.where(t > noise * t[:, -1:], t, 0)
         value, slope = _on_eigenvalues(t, eps, divided)
         ctx.save_for_backward(t, vectors, value, slope)
-        with torch.autocast(a.device.type, enabled=False):
-            return (vectors * value[:, None].to(a.dtype)) @ vectors.mT
+        return product(vectors * value[:, None].to(a.dtype), vectors.mT)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
@@ -46,9 +46,8 @@ class _Spectral(torch.autograd.Function):
         loewner = torch.where(
             tied, (slope[:, :, None] + slope[:, None]) / 2, (value[:, :, None] - value[:, None]) / gap
         )
-        with torch.autocast(grad.device.type, enabled=False):
-            inner = (vectors.mT @ grad @ vectors).mul_(loewner.to(grad.dtype))
-            return vectors @ inner @ vectors.mT, None, None
+        inner = product(product(vectors.mT, grad), vectors).mul_(loewner.to(grad.dtype))
+        return product(product(vectors, inner), vectors.mT), None, None
 
 
 def spectral_sqrt(a: Tensor, *, divided: bool = False) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssnet_torch.functional.masks import count_rows
 from ssnet_torch.functional.normalize import safe_rsqrt
 
 
@@ -37,10 +38,10 @@ class _Standardize(torch.autograd.Function):
         return buffer.copy_(grad).addcmul_(y, along, value=-1).sub_(level).mul_(factor), None
 
 
-def standardize(x: Tensor, mask: Tensor) -> Tensor:
+def standardize(x: Tensor, mask: Tensor | None) -> Tensor:
     """Subtract the mean of all an image's ``(B, N, C)`` values, and divide by their root mean square.
 
     Dividing by the deviation instead would blow a constant map's rounding errors up. Rows outside the ``(B, N)`` mask
     must come in as zeros. They do not leave as zeros, so what follows must apply the mask.
     """
-    return _Standardize.apply(x, (mask.sum(1) * x.shape[2]).clamp(min=1)[:, None, None])[0]
+    return _Standardize.apply(x, count_rows(x, mask) * x.shape[2])[0]

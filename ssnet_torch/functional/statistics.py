@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.codes import Partitions, covered
+from ssnet_torch.functional.masks import eager_on_cpu
 from ssnet_torch.functional.mixture import NEGLIGIBLE, lift, linear_form, posteriors
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.kernels.mixture import sparse_statistics, sparse_statistics_backward
 
 
@@ -28,7 +30,7 @@ def mixture_statistics(
 
 def suits_sparse_kernel(x: Tensor) -> bool:
     """Whether :func:`mixture_statistics` will sum over only the components that matter to each row."""
-    return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return x.dtype == torch.float32 and eager_on_cpu(x)
 
 
 def region_moments(shares: Tensor, lifted: Tensor, partitions: Partitions) -> Tensor:

@@ -5,6 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ssnet_torch.functional.products import product_for
+from ssnet_torch.kernels.product import product
+
 # A wide product is formed this many rows at a time, which skips most of the lower triangle and its memory.
 _STRIP = 256
 
@@ -23,13 +26,12 @@ class _Gram(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:
         ctx.save_for_backward(x)
-        return x.mT @ x
+        return product(x.mT, x)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
         (x,) = ctx.saved_tensors
-        with torch.autocast(grad.device.type, enabled=False):
-            return x @ (grad + grad.mT)
+        return product_for(x, x, grad + grad.mT)
 
 
 def gram(x: Tensor) -> Tensor:
@@ -41,26 +43,26 @@ class _UpperCongruence(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, middle: Tensor) -> Tensor:
         ctx.save_for_backward(x, middle)
-        mixed = (middle @ x.to(middle.dtype)).to(x.dtype)
-        strips = [upper(x[..., top : top + _STRIP].mT @ mixed[..., top:]) for top in range(0, x.shape[2], _STRIP)]
+        mixed = product(middle, x.to(middle.dtype)).to(x.dtype)
+        tops = range(0, x.shape[2], _STRIP)
+        strips = [upper(product(x[..., top : top + _STRIP].mT, mixed[..., top:])) for top in tops]
         return torch.cat(strips, 1) if len(strips) > 1 else strips[0]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         x, middle = ctx.saved_tensors
-        with torch.autocast(grad.device.type, enabled=False):
-            # X (U + U.T), where U is the gradient laid out as an upper triangular matrix.
-            pulled = torch.zeros_like(x)
-            for top in range(0, x.shape[2], _STRIP):
-                width = x.shape[2] - top
-                height = min(_STRIP, width)
-                index = _upper_index(height, width, x.device).expand(x.shape[0], -1)
-                part, grad = grad[:, : index.shape[1]], grad[:, index.shape[1] :]
-                strip = x.new_zeros(x.shape[0], height * width).scatter_(1, index, part).unflatten(1, (height, width))
-                pulled[..., top:] += x[..., top : top + height] @ strip
-                pulled[..., top : top + height] += x[..., top:] @ strip.mT
-            pulled = pulled.to(middle.dtype)
-            return (middle @ pulled).to(x.dtype), pulled @ x.mT.to(middle.dtype) / 2
+        # X (U + U.T), where U is the gradient laid out as an upper triangular matrix.
+        pulled = x.new_zeros(x.shape)
+        for top in range(0, x.shape[2], _STRIP):
+            width = x.shape[2] - top
+            height = min(_STRIP, width)
+            index = _upper_index(height, width, x.device).expand(x.shape[0], -1)
+            part, grad = grad[:, : index.shape[1]], grad[:, index.shape[1] :]
+            strip = x.new_zeros(x.shape[0], height * width).scatter_(1, index, part).unflatten(1, (height, width))
+            pulled[..., top:] += product(x[..., top : top + height], strip)
+            pulled[..., top : top + height] += product(x[..., top:], strip.mT)
+        pulled = pulled.to(middle.dtype)
+        return product(middle, pulled).to(x.dtype), product(pulled, x.mT.to(middle.dtype)) / 2
 
 
 def upper_congruence(x: Tensor, middle: Tensor) -> Tensor:

@@ -6,10 +6,11 @@ from torch import Tensor
 
 from ssnet_torch.functional.assignment import nearest_codewords, soft_form
 from ssnet_torch.functional.checks import check_rows
-from ssnet_torch.functional.codes import Partitions, covered, whole_images
+from ssnet_torch.functional.codes import Partitions, covered, pool_partitions, whole_images
 from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.mixture import lift, posteriors
-from ssnet_torch.functional.precision import full_precision, matmul
+from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.functional.statistics import mixture_statistics, region_moments, suits_sparse_kernel
 
 
@@ -62,12 +63,7 @@ def region_vlads(x: Tensor, codebook: Tensor, partitions: Partitions, sigma: flo
         return _soft_vlads(x, codebook, partitions, sigma)
     x = masked(x, covered(partitions))
     index = nearest_codewords(x, codebook)[..., 0]
-    residuals = x - F.embedding(index, codebook)
-    batch, (size, width) = x.shape[0], codebook.shape
-    sums = []
-    for region, count in partitions:
-        # The rows left out fall in an extra region at the front.
-        slots = ((region + 1) * size + index)[..., None].expand_as(x)
-        total = x.new_zeros(batch, (count + 1) * size, width).scatter_add(1, slots, residuals)
-        sums.append(total.view(batch, count + 1, size * width)[:, 1:])
-    return torch.cat(sums, dim=1) + nan_unless_finite(x.flatten(1))[..., None]
+    residuals, size = x + F.embedding(index, -codebook), len(codebook)
+    slots = [(torch.where(region < 0, -1, region * size + index), count * size) for region, count in partitions]
+    sums = pool_partitions(residuals, slots, "sum").flatten(1)
+    return (sums + nan_unless_finite(sums)).unflatten(1, (-1, codebook.numel()))

@@ -21,11 +21,11 @@ def block_product(terms: Tensor, rows: Tensor, columns: Tensor, weight: Tensor, 
     """``(M, D)``: the matrix times ``(K, W, D)`` weights."""
     out = terms.new_zeros(num_rows, weight.shape[2])
     if terms.is_cpu and terms.dtype == torch.float32:
-        from ssnet_torch.kernels.blocks_numba import LANES, add_products
+        from ssnet_torch.kernels.blocks_numba import COLUMNS, add_products
         from ssnet_torch.kernels.threads import parallel_for
 
         edges = torch.searchsorted(columns.contiguous(), torch.arange(len(weight) + 1))
-        parallel_for(add_products, -(-weight.shape[2] // LANES), terms, rows, edges, weight, out)
+        parallel_for(add_products, -(-weight.shape[2] // COLUMNS), terms, rows, edges, weight, out)
         return out
     for block, (values, places) in zip(weight, _by_column(columns, len(weight), terms, rows), strict=True):
         out.index_add_(0, places, values @ block)

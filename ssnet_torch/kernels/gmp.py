@@ -1,4 +1,4 @@
-"""SSNet Eq. 25 over uneven regions: one batched solve for each group of regions of similar size."""
+"""SSNet Eq. 25 over uneven regions: a loop on the CPU, and elsewhere one solve for each group of similar sizes."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -38,8 +38,8 @@ def _groups(bins: Tensor, sizes: Tensor, host_sizes: Tensor) -> Iterator[tuple[T
     sizes, by_size = sizes[:-2].sort(descending=True, stable=True)
     sizes, starts = sizes[:, None], starts[by_size, None]
     falling = host_sizes[host_sizes > 0].sort(descending=True).values
-    # Padding is worth about the fixed cost of one more group, which is far more work on a GPU.
-    for start, stop, width in _spans(falling, spare=2**12 if bins.is_cpu else 2**20):
+    # This much padding is worth about the fixed cost of one more group.
+    for start, stop, width in _spans(falling, spare=2**20):
         place, size = torch.arange(width, device=bins.device), sizes[start:stop]
         yield order[starts[start:stop] + place.minimum(size - 1)], place < size
 
@@ -52,47 +52,52 @@ def _blocks(codes: Tensor, rows: Tensor) -> Iterator[tuple[slice, Tensor]]:
         yield part, torch.embedding(codes, rows[part]).double()
 
 
-def _loop(name: str, codes: Tensor, rows: Tensor, *others: Tensor) -> None:
-    from ssnet_torch.kernels import gmp_numba, threads
-
-    threads.parallel_for(getattr(gmp_numba, name), len(rows), codes, rows, *others)
-
-
 def _gram(codes: Tensor, rows: Tensor) -> Tensor:
     gram = codes.new_empty(*rows.shape, rows.shape[1], dtype=torch.float64)
-    if codes.is_cpu:
-        _loop("fill_grams", codes, rows, gram)
-    else:
-        for part, block in _blocks(codes, rows):
-            torch.bmm(block, block.mT, out=gram[part])
+    for part, block in _blocks(codes, rows):
+        torch.bmm(block, block.mT, out=gram[part])
     return gram
 
 
-def _add_mixtures(codes: Tensor, rows: Tensor, left: Tensor, right: Tensor, out: Tensor) -> None:
-    """``out[rows] += left @ right @ codes[rows]``."""
-    if codes.is_cpu:
-        _loop("add_mixtures", codes, rows, left, right, out)
-    else:
-        for part, block in _blocks(codes, rows):
-            update = (left[part] @ (right[part] @ block)).to(codes.dtype)
-            out.index_add_(0, rows[part].flatten(), update.flatten(0, 1))
+def _on_host(sizes: Tensor, num_regions: int) -> Tensor:
+    """The regions' sizes, from those of the bins."""
+    sizes = sizes.cpu()
+    if sizes[-1]:
+        raise ValueError(f"Region labels must be -1 or in [0, {num_regions}): pass a larger num_regions, or relabel.")
+    return sizes[:-2].clone()
 
 
-@torch.library.custom_op("ssnet_torch::gmp_weights", mutates_args=())
-def gmp_weights(
+def _loop(name: str, bins: Tensor, sizes: Tensor, inputs: tuple[Any, ...], *others: Tensor) -> None:
+    from ssnet_torch.kernels import gmp_numba, threads
+
+    codes, xy, lambda1, lambda2, sigma = inputs
+    order, ends = gmp_numba.group(bins.numpy(), sizes.numpy())
+    inputs = threads.arrays(codes.flatten(0, 1), xy.flatten(0, 1).double() / (2 * sigma**2), lambda1, lambda2)
+    threads.parallel_for(getattr(gmp_numba, name), len(bins) - int(sizes[-2]), order, ends[:-2], inputs, *others)
+
+
+def weights_in_torch(
     codes: Tensor, xy: Tensor, region: Tensor, num_regions: int, lambda1: float, lambda2: float, sigma: float
 ) -> tuple[Tensor, Tensor]:
     """The ``(B, N)`` float64 weights, and the regions' sizes on the host, which spare the backward a second wait."""
     bins, sizes = _bins(region, num_regions)
-    host_sizes = sizes.cpu()
-    if host_sizes[-1]:
-        raise ValueError(f"Region labels must be -1 or in [0, {num_regions}): pass a larger num_regions, or relabel.")
-    host_sizes = host_sizes[:-2].clone()
+    host_sizes = _on_host(sizes, num_regions)
     codes, xy = codes.flatten(0, 1).contiguous(), xy.flatten(0, 1).double()
     weights = xy.new_zeros(region.shape)
     for rows, mask in _groups(bins, sizes, host_sizes):
         matrix, gram = gmp_system(_gram(codes, rows), closeness(xy[rows], sigma), mask, lambda1, lambda2)
         weights.view(-1).index_add_(0, rows.flatten(), solve(matrix, gram.sum(-1)).flatten())
+    return weights, host_sizes
+
+
+gmp_weights = torch.library.custom_op("ssnet_torch::gmp_weights", weights_in_torch, mutates_args=())
+
+
+@gmp_weights.register_kernel("cpu")
+def _(codes: Tensor, xy: Tensor, region: Tensor, num_regions: int, *settings: float) -> tuple[Tensor, Tensor]:
+    bins, sizes = _bins(region, num_regions)
+    weights, host_sizes = codes.new_zeros(region.shape, dtype=torch.float64), _on_host(sizes, num_regions)
+    _loop("weigh", bins, sizes, (codes, xy, *settings), weights.view(-1))
     return weights, host_sizes
 
 
@@ -102,8 +107,7 @@ def _(codes: Tensor, xy: Tensor, region: Tensor, num_regions: int, *settings: fl
     return codes.new_empty(region.shape, dtype=torch.float64), host_sizes
 
 
-@torch.library.custom_op("ssnet_torch::gmp_weights_backward", mutates_args=())
-def gmp_weights_backward(
+def backward_in_torch(
     grad: Tensor,
     weights: Tensor,
     host_sizes: Tensor,
@@ -128,12 +132,27 @@ def gmp_weights_backward(
         # The gradient of K, made symmetric, is u p' + p u' - (K u) w' - w (K u)': of rank four.
         p = mask.double() - gram_w - lambda1 * w
         left, right = torch.stack([u, p, -gram_u, -w], dim=-1), torch.stack([p, u, w, gram_u], dim=-2)
-        _add_mixtures(codes, rows, left, right, grad_codes.view_as(codes))
+        for part, block in _blocks(codes, rows):
+            update = (left[part] @ (right[part] @ block)).to(codes.dtype)
+            grad_codes.view_as(codes).index_add_(0, rows[part].flatten(), update.flatten(0, 1))
         if needs_xy:
             pull = (u[:, :, None] * w[:, None] + w[:, :, None] * u[:, None]) * near * (lambda2 / (2 * sigma**2))
             update = (pull[..., None] * (xy[rows][:, :, None] - xy[rows][:, None]).sign()).sum(2)
             grad_xy.view_as(xy).index_add_(0, rows.flatten(), update.flatten(0, 1).to(grad_xy.dtype))
     return grad_codes, grad_xy
+
+
+gmp_weights_backward = torch.library.custom_op("ssnet_torch::gmp_weights_backward", backward_in_torch, mutates_args=())
+
+
+@gmp_weights_backward.register_kernel("cpu")
+def _(grad: Tensor, weights: Tensor, _: Tensor, codes: Tensor, xy: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    region, num_regions, lambda1, lambda2, sigma, needs_xy = rest
+    grad_codes, grad_xy = codes.new_zeros(codes.shape), xy.new_zeros(xy.shape, dtype=torch.float64)
+    outputs = grad_codes.flatten(0, 1), grad_xy.flatten(0, 1)[: None if needs_xy else 0]
+    inputs = codes, xy, lambda1, lambda2, sigma
+    _loop("differentiate", *_bins(region, num_regions), inputs, weights.flatten(), grad.flatten(), *outputs)
+    return grad_codes, (grad_xy / (2 * sigma**2)).to(xy.dtype)
 
 
 @gmp_weights_backward.register_fake

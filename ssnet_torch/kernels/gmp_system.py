@@ -5,6 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+# Repeated codes make the system singular when lambda2 is 0, and zero codes make all of it zero. So its diagonal gets
+# this share of its mean, and this constant.
+RIDGE, FLOOR = 1e-12, 1e-100
+
 
 def where_float64_works(x: Tensor) -> Tensor:
     """The same tensor, moved to the CPU if its device has no float64."""
@@ -64,7 +68,6 @@ def gmp_system(gram: Tensor, near: Tensor, mask: Tensor, lambda1: float, lambda2
     gram = torch.where(pairs, gram, 0)
     matrix = (gram @ gram).add(gram, alpha=lambda1).add(torch.where(pairs, near, 0), alpha=lambda2)
     diagonal = matrix.diagonal(dim1=-2, dim2=-1)
-    # Repeated codes make the system singular when lambda2 is 0, and zero codes make all of it zero.
-    ridge = 1e-12 * diagonal.detach().sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1) + 1e-100
+    ridge = RIDGE * diagonal.detach().sum(-1, keepdim=True) / mask.sum(-1, keepdim=True).clamp(min=1) + FLOOR
     diagonal.add_(torch.where(mask, ridge, 1))
     return matrix, gram

@@ -1,6 +1,9 @@
 """A Gaussian mixture's sufficient statistics on the CPU, from the few components that matter to each row."""
 
+from typing import Any
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 # Longer sums would lose too much in float32.
@@ -12,14 +15,18 @@ def _pieces(x: Tensor) -> int:
     return max(-(-torch.get_num_threads() // max(len(x), 1)), -(-x.shape[1] // _ROWS_PER_SUM))
 
 
-def _run(loop: str, inputs: tuple[Tensor, ...], weight: Tensor, min_posterior: float, *rest: Tensor) -> None:
-    from ssnet_torch.kernels import mixture_numba
-    from ssnet_torch.kernels.scores_numba import pack
-    from ssnet_torch.kernels.threads import parallel_for
+def _padded(x: Tensor) -> Tensor:
+    """Rows of whole vectors, on any CPU."""
+    return F.pad(x, (0, -x.shape[-1] % 16))
 
-    if tasks := len(inputs[0]) * _pieces(inputs[0]):
-        panels = pack(weight[:, :-1].detach().numpy(), weight[:, -1].detach().numpy())
-        parallel_for(getattr(mixture_numba, loop), tasks, *inputs, panels, min_posterior, *rest)
+
+def _run(loop: str, x: Tensor, regions: Tensor, center: Tensor, *others: Any) -> None:
+    from ssnet_torch.kernels import mixture_numba
+    from ssnet_torch.kernels.threads import arrays, parallel_for
+
+    if tasks := len(x) * _pieces(x):
+        inputs = arrays(x, regions, center, *others[:3])
+        parallel_for(getattr(mixture_numba, loop), tasks, inputs, *others[3:])
 
 
 @torch.library.custom_op("ssnet_torch::sparse_statistics", mutates_args=(), device_types="cpu")
@@ -33,14 +40,14 @@ def sparse_statistics(
     """
     if (last := regions.numpy().max(initial=-1)) >= num_regions:
         raise ValueError(f"Got the region {last}, but only {num_regions} regions: raise num_regions.")
-    shape = (len(x), _pieces(x))
-    counts, sums = x.new_zeros(*shape, num_regions, len(means)), x.new_zeros(*shape, num_regions, 2, *means.shape)
-    likelihood = x.new_zeros(shape, dtype=torch.float64)
+    shape, means = (len(x), _pieces(x)), _padded(means - center)
+    counts = x.new_zeros(*shape, num_regions, len(means))
+    sums, likelihood = x.new_zeros(*counts.shape, 2, means.shape[1]), x.new_zeros(shape, dtype=torch.float64)
     outputs = (part.flatten(0, 1) for part in (counts, sums, likelihood))
-    _run("accumulate", (x, regions, means, center), weight, min_posterior, *outputs)
-    sums, likelihood = sums.sum(1), likelihood.sum(1).float()
-    sums[likelihood.isnan()] = torch.nan
-    return counts.sum(1), sums, likelihood
+    _run("accumulate", x, regions, center, means, _padded(weight), min_posterior, *outputs)
+    likelihood = likelihood.sum(1).float()
+    sums = sums[..., : x.shape[2]].transpose(3, 4).sum(1).add_((likelihood - likelihood).view(-1, 1, 1, 1, 1))
+    return counts.sum(1), sums.contiguous(), likelihood
 
 
 def sparse_statistics_backward(
@@ -54,9 +61,10 @@ def sparse_statistics_backward(
     min_posterior: float,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of x and of the weight. The posteriors are found again, not stored."""
-    grads = x.new_zeros(x.shape), x.new_zeros(len(x) * _pieces(x), *weight.shape)
-    _run("differentiate", (x, regions, means, center), weight, min_posterior, weight, grad_counts, grad_sums, *grads)
-    return grads[0], grads[1].sum(0)
+    model, upstream = (_padded(means - center), _padded(weight)), (grad_counts, _padded(grad_sums.transpose(2, 3)))
+    grads = x.new_zeros(*x.shape[:2], model[0].shape[1]), x.new_zeros(len(x) * _pieces(x), *model[1].shape)
+    _run("differentiate", x, regions, center, *model, min_posterior, *upstream, *grads)
+    return grads[0][..., : x.shape[2]], grads[1][..., : weight.shape[1]].sum(0)
 
 
 @sparse_statistics.register_fake

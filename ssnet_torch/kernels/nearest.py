@@ -26,12 +26,10 @@ def _(x: Tensor, codebook: Tensor, count: int) -> Tensor:
     if x.dtype != torch.float32:
         return nearest_in_torch(x, codebook, count)
     from ssnet_torch.kernels.nearest_numba import best_scores
-    from ssnet_torch.kernels.scores_numba import pack
     from ssnet_torch.kernels.threads import parallel_for
 
-    center, weight, bias = (part.numpy() for part in linear_form(codebook.detach()))
     out = torch.empty(len(x), count, dtype=torch.int64)
-    parallel_for(best_scores, len(x), x, center, pack(weight, bias), out)
+    parallel_for(best_scores, len(x), x, *linear_form(codebook.detach()), out)
     return out
 
 

@@ -2,34 +2,33 @@
 
 import numpy as np
 
-from ssnet_torch.kernels.scores_numba import BLOCK, LANES, largest, lowest_bit, reaching, score_block
+from ssnet_torch.kernels.scores_numba import BLOCK, best_score, center_row, pack, reaching, score_block
 from ssnet_torch.kernels.threads import jit
+from ssnet_torch.kernels.vectors_numba import aligned_zeros, lowest_bit
 
 
 @jit
-def best_scores(start: int, stop: int, x: np.ndarray, center: np.ndarray, panels: np.ndarray, out: np.ndarray) -> None:
-    width, count = x.shape[1], out.shape[1]
-    rows = np.zeros((BLOCK, width), np.float32)
-    scores = np.empty((BLOCK, len(panels) * LANES), np.float32)
-    kept = np.empty(count, np.float32)
+def best_scores(
+    start: int, stop: int, x: np.ndarray, center: np.ndarray, weight: np.ndarray, bias: np.ndarray, out: np.ndarray
+) -> None:
+    panels, lowest = pack(weight, bias), np.empty(BLOCK, np.float32)
+    rows, scores = aligned_zeros((BLOCK, x.shape[1]), x), aligned_zeros((BLOCK, len(bias)), x)
     for first in range(start, stop, BLOCK):
         size = min(BLOCK, stop - first)
         for i in range(size):
-            for c in range(width):
-                rows[i, c] = x[first + i, c] - center[c]
+            center_row(rows, i, x, first + i, center)
         score_block(rows, size, panels, scores)
+        # Without branches, and with the rows inside the places, the processor overlaps the rows' searches.
+        for place in range(out.shape[1]):
+            for i in range(size):
+                lowest[i] = best_score(scores, i)
+            for i in range(size):
+                k = 0
+                for column in range((scores.shape[1] - 1) // 64 * 64, -1, -64):
+                    bits = reaching(scores, i, column, lowest[i])
+                    k = column + lowest_bit(bits) if bits else k
+                out[first + i, place], scores[i, np.uint64(k)] = k, np.nan
         for i in range(size):
-            for place in range(count):
-                kept[place], out[first + i, place] = -np.inf, place
-            bar = largest(scores, i) if count == 1 else kept[-1]
-            for column in range(0, scores.shape[1], LANES):
-                bits = reaching(scores, i, column, max(bar, kept[-1]))
-                while bits:
-                    k = column + lowest_bit(bits)
-                    bits &= bits - 1
-                    if scores[i, k] > kept[-1]:
-                        place = count - 1
-                        while place > 0 and scores[i, k] > kept[place - 1]:
-                            kept[place], out[first + i, place] = kept[place - 1], out[first + i, place - 1]
-                            place -= 1
-                        kept[place], out[first + i, place] = scores[i, k], k
+            # The row held NaN or inf, and any distinct codewords will do.
+            for place in range(0 if np.isfinite(lowest[i]) else out.shape[1]):
+                out[first + i, place] = place

@@ -11,10 +11,11 @@ from typing import Any
 import numba
 import torch
 
+from ssnet_torch.kernels import PROCESS
+
 # Looked up through torch's own library, this belongs to the OpenMP runtime that torch uses, if it uses one.
 _OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-_PROCESS = os.getpid()
 
 
 def jit(function: Callable[..., Any]) -> Any:
@@ -26,6 +27,11 @@ def jit(function: Callable[..., Any]) -> Any:
     return compiled
 
 
+def arrays(*values: Any) -> tuple[Any, ...]:
+    """The values, with tensors as contiguous arrays."""
+    return tuple([x.detach().contiguous().numpy() if isinstance(x, torch.Tensor) else x for x in values])
+
+
 def parallel_for(loop: Callable[..., None], count: int, *args: Any) -> None:
     """Call ``loop(start, stop, *args)`` on even shares of ``range(count)``, one for each of torch's threads.
 
@@ -34,7 +40,7 @@ def parallel_for(loop: Callable[..., None], count: int, *args: Any) -> None:
     Those very threads do the work: they spin for milliseconds after each torch operation, and would take the cores
     from any others. Numba's own ``parallel=True`` is avoided because it kills forked loader workers.
     """
-    args = tuple(arg.detach().contiguous().numpy() if isinstance(arg, torch.Tensor) else arg for arg in args)
+    args = arrays(*args)
     threads = torch.get_num_threads()
     shares = min(count, threads)
     if shares <= 1:
@@ -49,7 +55,7 @@ def parallel_for(loop: Callable[..., None], count: int, *args: Any) -> None:
             errors.append(error)
 
     # A forked process inherits the runtime but not its threads, and would wait for them for ever.
-    if _OPENMP_PARALLEL is None or os.getpid() != _PROCESS:
+    if _OPENMP_PARALLEL is None or os.getpid() != PROCESS:
         with ThreadPoolExecutor(shares) as pool:
             pool.map(work, range(shares))
     else:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssnet_torch.functional.precision import matmul, widen
+from ssnet_torch.functional.precision import widen
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.models.calibration import Solution
 from ssnet_torch.models.ridge import DIRECT_LIMIT, solve_ridge
 from ssnet_torch.models.spool import Spool

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ssnet_torch.functional.features import LocalFeatures
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize
 from ssnet_torch.functional.pca import channel_spread, principal_components
-from ssnet_torch.functional.precision import matmul
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.functional.regions import pool_regions
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.nn.second_order import SecondOrder

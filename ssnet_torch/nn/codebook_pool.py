@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from ssnet_torch.functional.checks import check_maps
 from ssnet_torch.functional.codes import whole_images
-from ssnet_torch.functional.features import LocalFeatures, flatten_maps
+from ssnet_torch.functional.features import cell_rows
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.functional.standardize import standardize
@@ -24,10 +24,9 @@ class CodebookPool(nn.Module):
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
         """Unit-length ``(B, F)`` from ``(B, C, H, W)`` maps and an optional ``(B, H, W)`` mask."""
         check_maps(self, maps, self.in_channels)
-        cells = flatten_maps(widen(maps), mask)
-        return l2_normalize(power_normalize(self._mean_code(cells, mask is not None), self.alpha))
+        x, mask = cell_rows(widen(maps), mask)
+        return l2_normalize(power_normalize(self._mean_code(standardize(x, mask), mask), self.alpha))
 
-    def _mean_code(self, cells: LocalFeatures, padded: bool) -> Tensor:
-        # Projecting would copy the cells into rows anyway, in both passes.
-        x = self.reduce(standardize(cells.values.contiguous(), cells.mask), cells.mask if padded else None)
-        return self.encoder.pool_partitions(x, whole_images(x, cells.mask))[:, 0]
+    def _mean_code(self, x: Tensor, mask: Tensor | None) -> Tensor:
+        x = self.reduce(x, mask)
+        return self.encoder.pool_partitions(x, whole_images(x, mask))[:, 0]

@@ -36,9 +36,7 @@ class CoordinateCoding(nn.Module):
                 raise ValueError("These features have no angles: extract them with angles, or set angle=False.")
             angle = torch.where(features.mask, features.angle, 0)
         values = append_coordinates(features.values, features.xy, self.alpha, angle)
-        # Masking doubles this layer's time, and on the CPU it costs nothing to ask whether there is any padding.
-        unpadded = values.is_cpu and not torch.compiler.is_compiling() and features.mask.all()
-        return features.replace(values=values if unpadded else masked(values, features.mask))
+        return features.replace(values=masked(values, features.mask))
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, alpha={self.alpha}, angle={self.angle}"

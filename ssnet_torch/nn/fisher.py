@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.codes import Partitions
@@ -43,8 +42,7 @@ class FisherVector(ResidualEncoder):
         return posteriors(log_densities(x, *self._mixture()))
 
     def terms(self, x: Tensor, index: Tensor) -> Tensor:
-        means, variances, priors = (part.to(x.dtype) for part in self._mixture())
-        return fisher_terms(x, F.embedding(index, means), F.embedding(index, variances), priors[index])
+        return fisher_terms(x, index, *(part.to(x.dtype) for part in self._mixture()))
 
     def _means(self, x: Tensor, partitions: Partitions) -> Tensor:
         return region_fisher_vectors(x, *self._mixture(), partitions)

@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from ssnet_torch.functional.checks import check_maps
-from ssnet_torch.functional.features import flatten_maps
+from ssnet_torch.functional.features import cell_rows
 from ssnet_torch.functional.gmp import gmp_weights
 from ssnet_torch.functional.gmp_ridge import unit_max_pool
 from ssnet_torch.functional.precision import widen
@@ -54,8 +54,7 @@ class GeneralizedMaxPool(nn.Module):
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
         check_maps(self, maps, self.in_channels)
-        features = flatten_maps(widen(maps), mask)
-        return unit_max_pool(features.values, features.mask, ridge=self.ridge)
+        return unit_max_pool(*cell_rows(widen(maps), mask), ridge=self.ridge)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, ridge={self.ridge}"

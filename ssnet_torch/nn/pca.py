@@ -6,7 +6,8 @@ from torch import Tensor, nn
 from ssnet_torch.functional.checks import check_width
 from ssnet_torch.functional.masks import masked
 from ssnet_torch.functional.pca import channel_spread, principal_components
-from ssnet_torch.functional.precision import matmul, widen
+from ssnet_torch.functional.precision import widen
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.nn.fittable import Fittable
 
 
@@ -74,10 +75,8 @@ class PCA(Fittable):
         weight = (self.weight if self.spread is None else self.weight / widen(self.spread)).T.to(x.dtype)
         if torch.is_grad_enabled():
             x = masked(x, mask)  # NaN in a masked row would reach the weight's gradient.
-        y = matmul(x, weight)
-        if self.mean is not None:
-            y = y - matmul(self.mean[None].to(x.dtype), self.weight.T.to(x.dtype))[0]
-        return masked(y, mask)
+        bias = None if self.mean is None else -(self.weight.to(x.dtype) * self.mean.to(x.dtype)).sum(1)
+        return masked(matmul(x, weight, bias), mask)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, whiten={self.whiten}"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.checks import check_maps, check_width
-from ssnet_torch.functional.features import flatten_maps
+from ssnet_torch.functional.features import cell_rows
 from ssnet_torch.functional.matrix import matrix_log, matrix_sqrt
 from ssnet_torch.functional.normalize import l2_normalize, power_normalize
 from ssnet_torch.functional.second_order import second_order_log1p, second_order_max, second_order_sqrt, unit_rms
@@ -96,13 +96,12 @@ class SecondOrder(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         check_width(self, x, self.in_features)
-        x = unit_rms(x, mask)
         if self.mode == "sqrt":
-            pooled = second_order_sqrt(x, mask, iterations=self.iterations)
+            pooled = second_order_sqrt(x, mask, iterations=self.iterations, unit=True)
         elif self.mode == "log":
-            pooled = second_order_log1p(x, mask, eps=self.eps)
+            pooled = second_order_log1p(x, mask, eps=self.eps, unit=True)
         else:
-            pooled = second_order_max(x, mask)
+            pooled = second_order_max(unit_rms(x, mask), mask)
         pooled = power_normalize(pooled, self.alpha)
         if self.frobenius:
             pooled = pooled * torch.where(self.on_diagonal, 1, pooled.new_full((), math.sqrt(2)))
@@ -146,7 +145,5 @@ class SecondOrderPool(nn.Module):
 
     def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
         check_maps(self, maps, self.in_channels)
-        features = flatten_maps(maps, mask)
-        counted = None if mask is None else features.mask
-        x = features.values if self.reduce is None else self.reduce(features.values, counted)
-        return self.pool(x, counted)
+        x, mask = cell_rows(maps, mask)
+        return self.pool(x if self.reduce is None else self.reduce(x, mask), mask)

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from ssnet_torch.functional.assignment import hard_assign
 from ssnet_torch.functional.codes import Partitions, joined_sizes
-from ssnet_torch.functional.features import LocalFeatures
+from ssnet_torch.functional.masks import count_rows
 from ssnet_torch.functional.projected_vlad import projected_vlad
-from ssnet_torch.functional.standardize import standardize
 from ssnet_torch.functional.vlad import region_vlads, soft_shares
 from ssnet_torch.nn.codebook_pool import CodebookPool
 from ssnet_torch.nn.kmeans import KMeans
@@ -83,12 +82,11 @@ class VLADPool(CodebookPool):
         encoder = VLAD(min(in_channels, reduce_to), num_codewords, soft=True, trainable=trainable, random_start=True)
         super().__init__(in_channels, encoder, alpha, trainable)
 
-    def _mean_code(self, cells: LocalFeatures, padded: bool) -> Tensor:
+    def _mean_code(self, x: Tensor, mask: Tensor | None) -> Tensor:
         reduce, book = self.reduce, self.encoder.codebook
-        (_, n, c), (k, d) = cells.values.shape, book.centers.shape
+        (_, n, c), (k, d) = x.shape, book.centers.shape
         # Fitting needs to see the reduced cells, and many codewords make it cheaper to form them.
         if reduce.collector or book.collector or k * c * (2 * n + d) > n * d * (c + 2 * k):
-            return super()._mean_code(cells, padded)
-        x, mask = standardize(cells.values, cells.mask), cells.mask if padded else None
+            return super()._mean_code(x, mask)
         sums = projected_vlad(x, reduce.weight, reduce.mean, book.centers, book.sigma, mask)  # type: ignore[arg-type]
-        return sums / cells.mask.sum(1, keepdim=True).clamp(min=1)
+        return sums / count_rows(x, mask)[:, 0]

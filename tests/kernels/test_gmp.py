@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ssnet_torch.kernels.gmp import _spans, gmp_weights
+from ssnet_torch.kernels.gmp import _spans, backward_in_torch, gmp_weights, gmp_weights_backward, weights_in_torch
 from ssnet_torch.kernels.gmp_system import solve, solve_singly
 
 
@@ -11,16 +11,14 @@ def test_opcheck(device):
     torch.library.opcheck(gmp_weights, (codes, xy, torch.randint(-1, 3, (2, 9), device=device), 3, 1.0, 0.1, 1.0))
 
 
-def test_the_products_that_a_gpu_uses_equal_the_cpus_loops(monkeypatch):
-    codes, xy, region = torch.randn(2, 60, 37, requires_grad=True), torch.rand(2, 60, 2), torch.randint(-1, 5, (2, 60))
-
-    def both_ways():
-        weights = gmp_weights(codes, xy, region, 5, 1.0, 0.1, 1.0)[0]
-        return weights, torch.autograd.grad(weights.square().sum(), codes)[0]
-
-    looped = both_ways()
-    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
-    torch.testing.assert_close(both_ways(), looped, rtol=1e-5, atol=1e-9)
+@pytest.mark.parametrize(("length", "width", "count"), [(60, 37, 5), (9, 1, 20), (700, 500, 2)])
+def test_the_products_that_a_gpu_uses_equal_the_cpus_loops(length, width, count):
+    codes, xy = torch.randn(2, length, width) / width**0.5, torch.rand(2, length, 2)
+    inputs = codes, xy, torch.randint(-1, count, (2, length)), count, 1.0, 0.1, 0.7
+    outputs, upstream = gmp_weights(*inputs), torch.randn(2, length, dtype=torch.float64)
+    torch.testing.assert_close(weights_in_torch(*inputs), outputs)
+    gradients = (backward(upstream, *outputs, *inputs, True) for backward in (backward_in_torch, gmp_weights_backward))
+    torch.testing.assert_close(*gradients)
 
 
 def test_one_large_region_does_not_pad_the_small_ones():

@@ -69,7 +69,9 @@ def test_the_default_neither_decomposes_nor_reads_values(device):
     pool, maps = SecondOrderPool(12, 8).to(device), torch.randn(2, 12, 2, 2, device=device)
     with Operations() as operations:
         with_gradient(pool, maps, maps[:, 0] > 0)
-    assert not [name for name in operations.names if "linalg" in name or "local_scalar" in name or "nonzero" in name]
+    # The CPU asks whether a mask leaves anything out. test_waiting.py shows that no other device does.
+    banned = ["linalg", "nonzero"] + ["local_scalar"] * (device.type != "cpu")
+    assert not [name for name in operations.names if any(word in name for word in banned)]
 
 
 def test_bad_settings_and_shapes_are_named():
