@@ -52,6 +52,8 @@ def main(argv: Sequence[str]) -> None:
             _draw_confusion(cli, scores, folder / "confusion.png")
             if module.finetune and read_checkpoint(folder / "best.ckpt")["global_step"] == 0:
                 print("Fine-tuning did not lower the validation loss, so the model is the one from before it.")
+            if module.finetune and data.tested_split == "train":
+                print("No images were held out to score the fine-tuned model: --data.val_fraction 0.1 would do that.")
             print(f"{describe_scores(scores)}\nThe model is {folder / 'best.ckpt'}")
 
 

@@ -57,9 +57,9 @@ def launch(args: argparse.Namespace) -> torch.device:
 
 
 class _Parser(LightningArgumentParser):
-    def format_help(self) -> str:
+    def format_help(self, *args: Any, **kwargs: Any) -> str:
         """Without the list of every module and dataset in torch, which runs to a thousand lines."""
-        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help())
+        return re.sub(r",\s+known\s+subclasses:[^)]*", "", super().format_help(*args, **kwargs))
 
 
 class TrainingCLI(LightningCLI):

@@ -105,9 +105,10 @@ def test_short_runs_name_a_model_only_if_there_is_one(option, capsys):
     assert named == Path("runs/photos/best.ckpt").exists() == (option != "fast_dev_run=true")
 
 
-def test_epochs_without_fine_tuning_are_not_ignored_in_silence(capsys):
-    assert main(["fit", "--data.root", "photos", "--trainer.max_epochs", 5, *GAP]) == 0
-    assert "--model.finetune true" in capsys.readouterr().out
+@pytest.mark.parametrize(("finetune", "hint"), [("false", "--model.finetune true"), ("true", "--data.val_fraction")])
+def test_epochs_that_are_not_run_or_not_scored_get_a_hint(finetune, hint, capsys):
+    assert main(["fit", "--data.root", "photos", "--trainer.max_epochs", 2, "--model.finetune", finetune, *GAP]) == 0
+    assert hint in capsys.readouterr().out
 
 
 def test_a_run_from_inside_the_data_does_not_become_a_class(monkeypatch, caplog):
