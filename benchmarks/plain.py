@@ -144,16 +144,16 @@ def cell_areas(layer, maps):
     return torch.cat([weight * torch.kron(*(shares(n, side) for n in maps.shape[2:])) for side, weight in levels])
 
 
-def _pyramid(maps, areas):
+def pyramid(layer, maps, areas):
     return F.normalize((areas @ maps.relu().flatten(2).mT).flatten(1), p=1)
 
 
 def spatial_pyramid_pool(layer, maps, areas):
-    return (maps.shape[1] * _pyramid(maps, areas)).clamp(min=1e-7).sqrt()
+    return (maps.shape[1] * pyramid(layer, maps, areas)).clamp(min=1e-7).sqrt()
 
 
 def pyramid_match(layer, maps, areas):
-    scores = intersection(layer, _pyramid(maps, areas), layer.prototypes())
+    scores = intersection(layer, pyramid(layer, maps, areas), layer.prototypes())
     return F.layer_norm(scores, scores.shape[1:], eps=1e-8)
 
 
@@ -213,7 +213,11 @@ def steps_to_match(layer, x):
     return next(steps for steps, error in enumerate(errors, start=1) if error < (ours - exact).norm())
 
 
-def cnn_features(layer, images, network):
+def feature_maps(layer, images, network):
     mean, std = (images.new_tensor(network.pretrained_cfg[key]).view(3, 1, 1) for key in ("mean", "std"))
     resized = F.interpolate(images, (224, 224), mode="bilinear", antialias=True)
-    return network.forward_features((resized - mean) / std).flatten(2).mT
+    return network.forward_features((resized - mean) / std)
+
+
+def cnn_features(layer, images, network):
+    return feature_maps(layer, images, network).flatten(2).mT

@@ -11,7 +11,6 @@ from ssnet_torch.cli import main
 from ssnet_torch.models.heads import LinearHead
 from ssnet_torch.models.model import Method
 from ssnet_torch.models.recipes import RECIPES
-from ssnet_torch.nn.cnn_features import FeatureMaps
 from tests.photos import BACKBONE, CLASSES, write_classes
 
 
@@ -19,7 +18,7 @@ from tests.photos import BACKBONE, CLASSES, write_classes
 def shown():
     page = (Path(__file__).parents[1] / "docs" / "architecture.md").read_text(encoding="utf-8")
     names = {name: getattr(nn, name) for name in nn.__all__} | {"torch": torch, "nn": torch.nn, "Tensor": torch.Tensor}
-    names |= {"FeatureMaps": FeatureMaps, "LinearHead": LinearHead, "Method": Method}
+    names |= {"LinearHead": LinearHead, "Method": Method}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, flags=re.DOTALL)), names)
     return names
 

@@ -64,7 +64,7 @@ def kmeans(rows, size):
 
     return Case(
         f"k-means, {count:,} x {width}, K={size}",
-        lambda: KMeans(width, size, trainable=False).to(rows.device).fit(rows),
+        lambda: KMeans(width, size, fit_sigma=False, trainable=False).to(rows.device).fit(rows),
         {"scikit-learn": lambda: cluster.KMeans(size, random_state=0).fit(array)},
         lambda ours, theirs: no_worse(error(ours.centers), error(theirs.cluster_centers_)),
     )

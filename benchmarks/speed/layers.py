@@ -14,6 +14,7 @@ from benchmarks import plain
 from benchmarks.synthetic import photos
 from benchmarks.timing import Case, Lazy
 from ssnet_torch import fit, nn
+from ssnet_torch.functional.features import flatten_maps
 from ssnet_torch.functional.regions import pool_regions, quantize
 
 
@@ -135,6 +136,13 @@ LAYERS = {
     "FisherPool": Row("maps", nn.FisherPool, plain.fisher_pool, **_ROOTED),
     "VLADPool": Row("maps", nn.VLADPool, plain.vlad_pool, **_ROOTED),
     "SpatialPyramidPool": Row("maps", nn.SpatialPyramidPool, plain.spatial_pyramid_pool, given=plain.cell_areas),
+    "ScalePyramids": Row(
+        "maps",
+        lambda c: nn.ScalePyramids(c, 1),
+        plain.pyramid,
+        lambda layer, x, _: layer(flatten_maps(x)),
+        plain.cell_areas,
+    ),
     "SpatialPyramidMatchKernel": Row("maps", nn.SpatialPyramidMatchKernel, plain.pyramid_match, given=plain.cell_areas),
     "SecondOrder": Row("rows", nn.SecondOrder, plain.second_order, **_ITERATED),
     "WeightedSecondOrder": _placed(lambda c: nn.WeightedSecondOrder(c, REGIONS), replaces=lambda _, x, f: x.mean(1)),
@@ -160,6 +168,8 @@ LAYERS = {
     "Dictionary": Row("rows", lambda c: nn.Dictionary(c, 256, alpha=0.3, iterations=2), peers="codebooks"),
     "PCA": Row("rows", lambda c: nn.PCA(c, 32), plain.pca, compile=False),
     "Channels": _placed(lambda _: nn.Channels(0, 32), lambda _, x, f: x[..., :32], compile=False),
+    "Thinning": _placed(lambda _: nn.Thinning(3), lambda _, x, f: x[:, ::3], compile=False),
+    "FoldAcross": _placed(lambda _: nn.FoldAcross()),
     "OnValues": _placed(
         lambda c: nn.OnValues(nn.PCA(c, 32)), lambda layer, x, _: plain.pca(layer.stage, x), compile=False
     ),
@@ -180,6 +190,7 @@ LAYERS = {
     "MatrixSqrt": Row("matrices", lambda _: nn.MatrixSqrt(), plain.matrix_sqrt, compile=False),
     "Backbone": _on_resnet(lambda backbone: backbone, lambda _, x, network: network.forward_features(x)),
     "CNNFeatures": _on_resnet(nn.CNNFeatures, plain.cnn_features),
+    "FeatureMaps": _on_resnet(nn.FeatureMaps, plain.feature_maps),
     "LayerFeatures": _on_resnet(nn.LayerFeatures, plain.cnn_features),
     "DenseSIFT": Row("images", lambda _: nn.DenseSIFT(), peers="dense_sift"),
     "CellFeatures": Row("images", lambda _: _CELLS),

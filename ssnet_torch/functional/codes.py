@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.masks import masked, nan_unless_finite
+from ssnet_torch.functional.normalize import l1_normalize
 from ssnet_torch.functional.regions import pool_regions, region_sizes
 
 Partitions = Sequence[tuple[Tensor, int]]
@@ -61,3 +62,9 @@ def pool_codes(index: Tensor, values: Tensor, num_codewords: int, partitions: Pa
             result = torch.where(users < sizes, result.relu(), result)
         pooled.append(result[:, 1:])
     return torch.cat(pooled, dim=1) + nan_unless_finite(values)[..., None]
+
+
+def mix_regions(pooled: Tensor, region: Tensor, weights: Tensor) -> Tensor:
+    """The ``(B, 1, F)`` mean of ``(B, R, F)`` regions, each counting as the sum of its rows' ``(B, N)`` weights."""
+    shares = l1_normalize(pool_regions(weights[..., None].to(pooled.dtype), region, pooled.shape[1])[..., 0])
+    return (shares[..., None] * pooled).sum(1, keepdim=True)

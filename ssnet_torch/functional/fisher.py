@@ -52,5 +52,6 @@ def fisher_terms(x: Tensor, index: Tensor, means: Tensor, variances: Tensor, pri
     """``(..., 2, C)``: what rows add to the parts ``index`` of their codes, for each unit of posterior."""
     scale = priors.clamp(min=NEGLIGIBLE).rsqrt()[:, None]
     first = (x + F.embedding(index, -means)) * F.embedding(index, variances.rsqrt() * scale)
-    second = torch.addcmul(*(F.embedding(index, math.sqrt(0.5) * part) for part in (-scale, 1 / scale)), first * first)
+    offset, factor = (F.embedding(index, math.sqrt(0.5) * part) for part in (-scale, 1 / scale))
+    second = torch.addcmul(offset, factor, first * first)
     return torch.stack([first, second], dim=-2)

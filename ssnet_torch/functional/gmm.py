@@ -37,7 +37,7 @@ def gaussian_mixture(
     """
     offset = rows.mean(0)
     rows = rows - offset
-    spread = float(rows.var(0, correction=0).mean())
+    spread = float(rows.square().mean())
     floor = variance_floor * min(spread or 1.0, 1.0)
 
     means = kmeans(rows, num_components, generator, iterations=10)

@@ -50,3 +50,17 @@ def at_own_size(
         groups.setdefault(own_size(image.shape[-2], image.shape[-1], max_side, min_side), []).append(position)
     features = [extract(resize([images[position] for position in group], size)) for size, group in groups.items()]
     return join_images(features, list(groups.values()))
+
+
+def crop_regions(images: Tensor, labels: Tensor, chosen: Tensor, side: int) -> Tensor:
+    """The ``(B * S, 3, side, side)`` boxes around the ``(B, S)`` chosen regions of ``(B, h, w)`` labels."""
+    inside = labels[:, None] == chosen[..., None, None]
+    steps = (torch.arange(side, device=images.device, dtype=images.dtype) + 0.5) / side
+
+    def span(used: Tensor) -> Tensor:
+        start, stop = used.int().argmax(2, keepdim=True), used.shape[2] - used.flip(2).int().argmax(2, keepdim=True)
+        return 2 * (start + steps * (stop - start)) / used.shape[2] - 1
+
+    grid = torch.stack(torch.broadcast_tensors(span(inside.any(2))[:, :, None], span(inside.any(3))[..., None]), dim=-1)
+    crops = F.grid_sample(images, grid.flatten(1, 2), padding_mode="border", align_corners=False)
+    return crops.unflatten(2, (-1, side)).transpose(1, 2).flatten(0, 1)

@@ -63,3 +63,8 @@ def opponent_colors(rgb: Tensor) -> Tensor:
     """The ``(..., 2)`` redness and yellowness, in [-1, 1], of ``(..., 3)`` colours."""
     red, green, blue = widen(rgb).unbind(-1)
     return torch.stack([red - green, (red + green) / 2 - blue], dim=-1)
+
+
+def step_partition(position: Tensor, mask: Tensor, steps: int) -> Tensor:
+    """``(B, N)``: which of so many even steps of [0, 1] holds each of the ``(B, N)`` positions."""
+    return torch.where(mask, quantize(position, steps), -1)

@@ -4,7 +4,7 @@ import numpy as np
 from numpy import ndarray
 
 from ssnet_torch.kernels.scores_numba import BLOCK, LANES, best_score, center_row, pack, reaching, score_block
-from ssnet_torch.kernels.threads import jit
+from ssnet_torch.kernels.threads import inlined, jit
 from ssnet_torch.kernels.vectors_numba import aligned_zeros, decay, filled, load, lowest_bit, store, total
 
 # The (B, N, C) rows, their (B, P, N) regions, the centre, the means, the weights and the least posterior.
@@ -26,7 +26,7 @@ def _next_block(inputs: Inputs, image: int, following: int, end: int, space: Wor
     """Fill the workspace with rows that lie in some region. Returns their number, their end and log likelihood."""
     rows, labels, center, width = inputs[0][image], inputs[1][image], inputs[2], len(inputs[2])
     (panels, members, centred, lifted, shares), peaks = space, np.empty(BLOCK, np.float32)
-    size, likelihood = 0, 0.0
+    size, heights, masses = 0, 0.0, 1.0
     while following < end and size < BLOCK:
         members[size], used = following, False
         for partition in range(len(labels)):
@@ -49,13 +49,13 @@ def _next_block(inputs: Inputs, image: int, following: int, end: int, space: Wor
             share = decay(load(shares, (i, k)) - peaks[i])
             store(shares, (i, k), share)
             sums += share
-        likelihood += peaks[i] + np.log(total(sums))
+        heights, masses = heights + peaks[i], masses * total(sums)
         for k in range(0, shares.shape[1], LANES):
             store(shares, (i, k), load(shares, (i, k)) * (np.float32(1) / total(sums)))
-    return size, following, likelihood
+    return size, following, heights + np.log(masses)
 
 
-@jit
+@inlined
 def _list(shares: ndarray, i: int, least: float, near: ndarray) -> int:
     """List row i's components whose posteriors reach ``least``, and return their number."""
     found = 0

@@ -78,7 +78,7 @@ def multiply(out: Tensor, base: Tensor, a: Tensor, b: Tensor) -> None:
     """``out = base + a @ b``, summed over the batch if the contiguous ``out`` has none."""
     batch = out.shape[:-2] or a.shape[:-2]
     if b.ndim == 2 and base.ndim == 1 and a.is_contiguous():
-        out, a, batch = out.flatten(0, -2), a.flatten(0, -2), ()
+        out, a, batch = out.flatten(0, -2), a.flatten(0, -2), torch.Size()
     base = base.expand(*base.shape[:-1], out.shape[-1])
     base, b = base if base.stride(-1) == 1 else base.contiguous(), b if 1 in b.stride()[-2:] else b.contiguous()
     parts = [out, base.expand_as(out), *(x.expand(*batch, -1, -1) for x in (a, b))]

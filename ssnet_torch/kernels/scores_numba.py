@@ -5,7 +5,7 @@ All arrays are contiguous float32.
 
 import numpy as np
 
-from ssnet_torch.kernels.threads import jit
+from ssnet_torch.kernels.threads import inlined, jit
 from ssnet_torch.kernels.tiles_numba import PANEL, TILE, shifted, tile, view
 from ssnet_torch.kernels.vectors_numba import VECTOR, aligned_zeros, filled, larger, largest, load, reaches, store
 
@@ -26,7 +26,7 @@ def pack(weight: np.ndarray, bias: np.ndarray) -> np.ndarray:
     return panels
 
 
-@jit
+@inlined
 def center_row(out: np.ndarray, place: int, x: np.ndarray, row: int, center: np.ndarray) -> None:
     """``out[place] = x[row] - center``, which leaves the padding alone."""
     width = len(center)
@@ -49,7 +49,7 @@ def score_block(rows: np.ndarray, count: int, panels: np.ndarray, scores: np.nda
             tile(rows, out, bias, shifted(view(rows), i, 0), weight, TILE, panels.shape[1] - 1, columns)
 
 
-@jit
+@inlined
 def best_score(scores: np.ndarray, row: int) -> float:
     """The largest of a row's scores, passing over NaN."""
     best = filled(np.float32(-np.inf))
@@ -58,7 +58,7 @@ def best_score(scores: np.ndarray, row: int) -> float:
     return largest(best)
 
 
-@jit
+@inlined
 def reaching(scores: np.ndarray, row: int, first: int, bar: float) -> int:
     """One bit for each of the 64 scores from ``first`` on that reaches the bar."""
     bits = 0

@@ -18,13 +18,19 @@ _OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def jit(function: Callable[..., Any]) -> Any:
+def jit(function: Callable[..., Any], **options: bool) -> Any:
     """Compile a loop that releases the GIL. Sums may be reordered, but NaN and inf keep their meaning."""
-    compiled = numba.njit(nogil=True, fastmath={"reassoc", "nsz", "contract"}, error_model="numpy")(function)
+    fastmath = {"reassoc", "nsz", "contract"}
+    compiled = numba.njit(nogil=True, fastmath=fastmath, error_model="numpy", **options)(function)
     # Numba has nowhere to keep its cache when the package and the home folder are both read-only.
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()
     return compiled
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """:func:`jit` for a step that is taken for each row, where a call would cost as much as the step."""
+    return jit(function, forceinline=True)
 
 
 def arrays(*values: Any) -> tuple[Any, ...]:

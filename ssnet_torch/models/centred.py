@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from ssnet_torch.kernels.product import product
 from ssnet_torch.models.spool import Spool
 
 _BLOCK_VALUES = 2**24
@@ -39,7 +40,7 @@ class Centred:
         """``(K, F)`` sums of the rows under ``(K, n)`` weights, added up in the weights' precision."""
         total = weights.new_zeros(len(weights), self.shape[1])
         for span, block in self.blocks():
-            total.addmm_(weights[:, span], block.to(weights))
+            total = product(weights[:, span], block.to(weights), total)
         return total
 
     def lower_gram(self, dual: bool) -> Tensor:
@@ -50,5 +51,5 @@ class Centred:
             block = block if dual else block.T
             for start in range(0, size, _PANEL):
                 stop = start + _PANEL
-                gram[start:stop, :stop] += block[start:stop] @ block[:stop].T
+                gram[start:stop, :stop] += product(block[start:stop], block[:stop].T)
         return gram

@@ -76,7 +76,8 @@ def load(path: str | os.PathLike[str], backbone: nn.Module | None = None, pool: 
 def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
     """The contents of a checkpoint, once it is sure that this version can use them."""
     if not Path(path).is_file():
-        raise FileNotFoundError(f"No such checkpoint: {path}")
+        best = Path(path, "best.ckpt")
+        raise FileNotFoundError(f"No such checkpoint: {path}" + (f". Did you mean {best}?" if best.is_file() else ""))
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file can fail in the zip reader, the unpickler or anything that they call.

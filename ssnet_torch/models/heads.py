@@ -108,7 +108,7 @@ def _solve_machines(head: Head, descriptors: Tensor | Spool, targets: Tensor, mu
     check_size(len(descriptors))
     assert isinstance(descriptors, Tensor)
     x = descriptors.to(targets.device)
-    gram = head.kernel(x, x) if isinstance(head, KernelHead) else x @ x.T
+    gram = head.kernel(x, x) if isinstance(head, KernelHead) else matmul(x, x.T)
     solution = solve_svm(gram, targets, multilabel).calibrated(targets, multilabel)
     if isinstance(head, KernelHead):
         supports = solution.weight.any(0)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ssnet_torch.kernels.product import product
 from ssnet_torch.models.calibration import Solution, calibrate
 from ssnet_torch.models.centred import Centred
 from ssnet_torch.models.spool import Spool
@@ -58,13 +59,13 @@ def _direct(x: Centred, targets: Tensor, multilabel: bool) -> _Direct:
         rows, basis, gain, projected = torch.arange(n), vectors, values, vectors.T @ centred
     else:
         rows, gain = _sample(n, _SCORED_VALUES // width), torch.ones_like(values)
-        basis = x.take(rows).to(vectors) @ vectors
+        basis = product(x.take(rows).to(vectors), vectors)
         projected = (x.combine(centred.T) @ vectors).T
     squares, scored = basis.square(), targets[rows]
 
     def leave_one_out(penalty: float) -> Tensor:
         shrink = gain / (values + penalty)
-        residual = centred[rows] - basis @ (shrink[:, None] * projected)
+        residual = centred[rows] - product(basis, shrink[:, None] * projected)
         return scored - residual / (1 - 1 / n - squares @ shrink).clamp(min=1e-12)[:, None]
 
     penalties = [variance * relative for relative in _PENALTIES]
@@ -81,8 +82,8 @@ def _preconditioner(subset: Centred, start: _Direct, share: float) -> Callable[[
     ridge = share * start.penalty + 0.5 * start.values.median() + 1e-5 * start.values[-1]
 
     def apply(residual: Tensor) -> Tensor:
-        scores = torch.cat([residual @ block.T for _, block in subset.blocks()], dim=1).double()
-        weights = (scores @ start.vectors / (start.values + ridge)) @ start.vectors.T
+        scores = torch.cat([product(residual, block.T) for _, block in subset.blocks()], dim=1).double()
+        weights = product(product(scores, start.vectors) / (start.values + ridge), start.vectors.T)
         return residual - subset.combine(weights.to(residual))
 
     return apply
@@ -99,15 +100,15 @@ def _conjugate_gradients(
     weight, penalty, tiny = start.solution.weight.clone(), start.penalty, torch.finfo(targets.dtype).tiny
     residual, objective = -penalty * weight, penalty * dot(weight, weight)
     for span, block in x.blocks():
-        errors = targets[:, span] - weight @ block.T
-        residual.addmm_(errors, block)
+        errors = targets[:, span] - product(weight, block.T)
+        residual = product(errors, block, residual)
         objective += dot(errors, errors)
     direction = precondition(residual)
     size = dot(residual, direction)
     for _ in range(300):
         image = penalty * direction
         for _, block in x.blocks():
-            image.addmm_(direction @ block.T, block)
+            image = product(product(direction, block.T), block, image)
         step = size / dot(direction, image).clamp(min=tiny)
         weight += step * direction
         objective -= step * size

@@ -6,7 +6,7 @@ from ssnet_torch.nn.averages import Averages, WholeImage
 from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.nn.cells import CellFeatures, CellWords
 from ssnet_torch.nn.channels import Channels
-from ssnet_torch.nn.cnn_features import CNNFeatures, LayerFeatures
+from ssnet_torch.nn.cnn_features import CNNFeatures, FeatureMaps, LayerFeatures
 from ssnet_torch.nn.coordinates import CoordinateCoding
 from ssnet_torch.nn.dense_sift import DenseSIFT
 from ssnet_torch.nn.dictionary import Dictionary
@@ -21,11 +21,13 @@ from ssnet_torch.nn.match_kernels import Chi2Kernel, IntersectionKernel, KernelS
 from ssnet_torch.nn.normalize import PowerNorm
 from ssnet_torch.nn.patch_color import PatchColor
 from ssnet_torch.nn.pca import PCA
+from ssnet_torch.nn.places import FoldAcross, Thinning
 from ssnet_torch.nn.pooled_codes import PooledCodes
 from ssnet_torch.nn.pyramid import PyramidPool, SpatialPyramidMatchKernel, SpatialPyramidPool
 from ssnet_torch.nn.reduced_codes import ReducedCodes
 from ssnet_torch.nn.regions import SuperpixelPool
 from ssnet_torch.nn.saliency import GestaltSaliency
+from ssnet_torch.nn.scale_pools import ScalePyramids
 from ssnet_torch.nn.second_order import MatrixLog, MatrixSqrt, SecondOrder, SecondOrderPool
 from ssnet_torch.nn.sketch import Sketch
 from ssnet_torch.nn.slic import SLIC
@@ -53,9 +55,11 @@ __all__ = [
     "DenseSIFT",
     "Dictionary",
     "Encoder",
+    "FeatureMaps",
     "FisherPool",
     "FisherVector",
     "Fittable",
+    "FoldAcross",
     "GMPWeights",
     "GaussianMixture",
     "GeneralizedMaxPool",
@@ -78,6 +82,7 @@ __all__ = [
     "ReducedCodes",
     "SSNetPool",
     "SalientFeatures",
+    "ScalePyramids",
     "SecondOrder",
     "SecondOrderPool",
     "Sketch",
@@ -87,6 +92,7 @@ __all__ = [
     "SpatialPyramidPool",
     "SuperpixelPool",
     "Superpixels",
+    "Thinning",
     "VLADPool",
     "WeightedSecondOrder",
     "WholeImage",

@@ -43,6 +43,8 @@ class Averages(Fittable):
     ) -> None:
         super().__init__(max_samples=5000, random_start=True)
         self.num_scales, self.alpha, self.standardize = num_scales, alpha, standardize
+        # Fitting skips a stage that observes nothing, which saves a pass over the images.
+        self.learns = standardize
         self.widths = [width for width in channels for _ in range(num_scales)]
         self.out_features = sum(self.widths)
         self.register_buffer("mean", torch.zeros(self.out_features))
@@ -53,7 +55,7 @@ class Averages(Fittable):
         if (widths := [part.shape[2] for part in means for _ in range(self.num_scales)]) != self.widths:
             raise ValueError(f"{type(self).__name__} expected averages of widths {self.widths}, got {widths}.")
         rows = power_normalize(torch.cat([part.flatten(1) for part in means], dim=1), self.alpha)
-        if self.standardize or not self.random_start:
+        if self.learns:
             self.observe(rows)
         return self._normalize(rows)
 
@@ -88,7 +90,7 @@ class WholeImage(Averages):
         self, channels: Sequence[int], num_scales: int = 1, reduce_to: int = 128, standardize: bool = True
     ) -> None:
         super().__init__(channels, num_scales, standardize=standardize)
-        self.random_start = False
+        self.learns, self.random_start = True, False
         # Fitted here, since a PCA stage of its own would cost one more pass over the images.
         self.weight = nn.Parameter(torch.zeros(min(reduce_to, self.out_features), self.out_features))
         self.second_order = SecondOrder(len(self.weight), iterations=1)

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps, join_scales
 from ssnet_torch.functional.images import Images, at_own_size, resize
+from ssnet_torch.functional.maps import join_layers, window_features
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.nn.pca import PCA
@@ -76,8 +76,8 @@ class CNNFeatures(nn.Module):
         return join_scales([self._cells(images, size) for size in sizes])
 
     def _cells(self, images: Images, size: tuple[int, int]) -> LocalFeatures:
-        maps = _join_layers(_run(self.backbone, images, size))
-        return flatten_maps(maps) if self.window == 1 else _windows(maps, self.window)
+        maps = join_layers(_run(self.backbone, images, size))
+        return flatten_maps(maps) if self.window == 1 else window_features(maps, self.window)
 
 
 class LayerFeatures(nn.Module):
@@ -99,14 +99,19 @@ class LayerFeatures(nn.Module):
 
 
 class FeatureMaps(nn.Module):
-    """Turn images into the ``(B, C, H, W)`` maps that a pool takes, at ``size`` or the backbone's usual one."""
+    """Turn images into the ``(B, C, H, W)`` maps that a pool takes, at ``size`` or the backbone's usual one.
+
+    Example:
+        >>> FeatureMaps(Backbone(nn.Conv2d(3, 8, 16, stride=16)), size=64)(torch.rand(2, 3, 50, 70)).shape
+        torch.Size([2, 8, 4, 4])
+    """
 
     def __init__(self, backbone: Backbone, size: int | None = None) -> None:
         super().__init__()
-        self.backbone, self.size = backbone, int(_checked(backbone, size and [size], max_side=None)[0])  # type: ignore[arg-type]
+        self.backbone, self.size = backbone, int(_checked(backbone, [size] if size else None, max_side=None)[0])
 
     def forward(self, images: Images) -> Tensor:
-        return _join_layers(_run(self.backbone, images, (self.size, self.size)))
+        return join_layers(_run(self.backbone, images, (self.size, self.size)))
 
 
 def _checked(backbone: Backbone, scales: Sequence[float] | None, max_side: int | None) -> tuple[float, ...]:
@@ -133,20 +138,3 @@ def _run(backbone: Backbone, images: Images, size: tuple[int, int]) -> list[Tens
 
     maps = backbone.cache(compute, images, size) if frozen and backbone.cache is not None else compute(images)
     return [widen(layer) for layer in maps]
-
-
-def _join_layers(maps: list[Tensor]) -> Tensor:
-    if len(maps) == 1:
-        return maps[0]
-    grid = maps[-1].shape[2:]
-    maps = [F.interpolate(map_, grid, mode="area" if map_.shape[2] >= grid[0] else "bilinear") for map_ in maps]
-    return torch.cat([map_ * (map_.square().mean((1, 2, 3), keepdim=True) + 1e-12).rsqrt() for map_ in maps], dim=1)
-
-
-def _windows(maps: Tensor, window: int) -> LocalFeatures:
-    """Every whole block of cells as one feature, cell after cell, placed at the block's centre."""
-    maps = F.pad(maps, (0, max(0, window - maps.shape[3]), 0, max(0, window - maps.shape[2])))
-    blocks = maps.unfold(2, window, 1).unfold(3, window, 1).permute(0, 4, 5, 1, 2, 3).flatten(1, 3)
-    features = flatten_maps(blocks)
-    covered = features.xy.new_tensor([blocks.shape[3] / maps.shape[3], blocks.shape[2] / maps.shape[2]])
-    return features.replace(xy=0.5 + (features.xy - 0.5) * covered)

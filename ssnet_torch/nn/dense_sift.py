@@ -3,16 +3,12 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssnet_torch.functional.dense_sift import dense_sift_scales
 from ssnet_torch.functional.features import LocalFeatures, join_scales
 from ssnet_torch.functional.images import Images, at_own_size
-from ssnet_torch.functional.normalize import safe_rsqrt
-
-# A gradient of about one 8-bit level a pixel, below which contrast is mostly noise.
-_FAINT = 0.003
+from ssnet_torch.functional.sift_variants import log_contrast, mirrored
 
 
 class DenseSIFT(nn.Module):
@@ -65,9 +61,9 @@ class DenseSIFT(nn.Module):
         features = join_scales(dense_sift_scales(images, self.step, self.bin_sizes, *settings))
         values = features.values
         if self.mirror:
-            values = torch.where(features.xy[..., :1] > 0.5, _mirrored(values), values)
+            values = torch.where(features.xy[..., :1] > 0.5, mirrored(values), values)
         if self.contrast:
-            contrast = _log_contrast(images, self.step, self.bin_sizes)
+            contrast = log_contrast(images, self.step, self.bin_sizes)
             values = torch.cat([values, self.contrast * contrast[..., None]], dim=2)
         return features.replace(values=values)
 
@@ -77,18 +73,3 @@ class DenseSIFT(nn.Module):
             f"rotation_invariant={self.rotation_invariant}, mirror={self.mirror}, contrast={self.contrast}, "
             f"max_side={self.max_side}, min_contrast={self.min_contrast}"
         )
-
-
-def _mirrored(values: Tensor) -> Tensor:
-    """A mirror reverses each row of cells, and takes the angle t to pi - t."""
-    order = torch.arange(values.shape[2], device=values.device).view(-1, 4, 8).flip(1, 2).roll(5, 2)
-    return values.gather(2, order.flatten().expand_as(values))
-
-
-def _log_contrast(images: Tensor, step: int, bin_sizes: Sequence[int]) -> Tensor:
-    """``(B, N)``, from the gradients in the square that the centres of each patch's cells span."""
-    grey = images.mean(1, keepdim=True)
-    square = grey.diff(dim=2)[..., :-1].square() + grey.diff(dim=3)[..., :-1, :].square()
-    lengths = square * safe_rsqrt(square)
-    means = [F.avg_pool2d(F.avg_pool2d(lengths, (3 * n, 1), (step, 1)), (1, 3 * n), (1, step)) for n in bin_sizes]
-    return (torch.cat([mean.flatten(1) for mean in means], dim=1) / _FAINT).log1p()

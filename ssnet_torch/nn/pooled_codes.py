@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.codes import Partitions
+from ssnet_torch.functional.codes import Partitions, mix_regions
 from ssnet_torch.functional.features import LocalFeatures
-from ssnet_torch.functional.normalize import l2_normalize, power_normalize, safe_rsqrt, sum_of_squares
-from ssnet_torch.functional.regions import pool_regions, quantize
+from ssnet_torch.functional.normalize import intra_normalize, l1_normalize, l2_normalize, power_normalize
+from ssnet_torch.functional.partitions import step_partition
 from ssnet_torch.nn.encoder import Encoder, Reduce
 from ssnet_torch.nn.pyramid import PyramidPool
 from ssnet_torch.nn.residual import ResidualEncoder
@@ -76,7 +76,7 @@ class PooledCodes(nn.Module):
     def forward(self, features: LocalFeatures) -> Tensor:
         partitions = self.pyramid.partitions(features)
         if self.bands > 1:
-            partitions.append((_steps(features.xy[..., 1], features.mask, self.bands), self.bands))
+            partitions.append((step_partition(features.xy[..., 1], features.mask, self.bands), self.bands))
         counts = [count for _, count in partitions]
         if self.salient:
             cells, counts = self._pool_with_salient(features, partitions), [*counts, 1]
@@ -85,8 +85,8 @@ class PooledCodes(nn.Module):
         cells = power_normalize(cells, self.alpha)
         if self.intra:
             terms = cells.unflatten(2, (-1, self.encoder.num_codewords, self.encoder.in_features))
-            cells = (terms * power_normalize(safe_rsqrt(sum_of_squares(terms, 2, 4)), self.intra)).flatten(2)
-        normalize = _l1_normalize if self.norm == "histogram" else l2_normalize
+            cells = intra_normalize(terms, self.intra).flatten(2)
+        normalize = l1_normalize if self.norm == "histogram" else l2_normalize
         weights = [count**-0.5 if self.norm == "levels" else 1.0 for count in counts]
         weights[-1] *= self.salient or 1
         levels = (cells if self.norm == "whole" else normalize(cells)).split(counts, dim=1)
@@ -98,22 +98,12 @@ class PooledCodes(nn.Module):
         if features.weight is None:
             raise ValueError("These features have no saliency: pass them through SalientFeatures first.")
         # Steps, rather than a weight for each feature, let the encoders' own fast pooling do the work.
-        steps = _steps(features.weight, features.mask, _SALIENCY_STEPS)
+        steps = step_partition(features.weight, features.mask, _SALIENCY_STEPS)
         partitions = [*partitions, (steps, _SALIENCY_STEPS)]
         cells = self.encoder.pool_partitions(features.values, partitions, self.pyramid.reduce)
-        squares = torch.where(features.mask, features.weight, 0).to(cells.dtype).square()
-        shares = _l1_normalize(pool_regions(squares[..., None], steps, _SALIENCY_STEPS)[..., 0])
-        salient = (shares[..., None] * cells[:, -_SALIENCY_STEPS:]).sum(1, keepdim=True)
+        squares = torch.where(features.mask, features.weight, 0).square()
+        salient = mix_regions(cells[:, -_SALIENCY_STEPS:], steps, squares)
         return torch.cat([cells[:, :-_SALIENCY_STEPS], salient], dim=1)
 
     def extra_repr(self) -> str:
         return f"alpha={self.alpha}, intra={self.intra}, norm={self.norm!r}, bands={self.bands}, salient={self.salient}"
-
-
-def _l1_normalize(x: Tensor) -> Tensor:
-    total = x.abs().sum(-1, keepdim=True)
-    return x / torch.where(total == 0, 1, total)
-
-
-def _steps(position: Tensor, mask: Tensor, count: int) -> Tensor:
-    return torch.where(mask, quantize(position, count), -1)

@@ -9,7 +9,15 @@ from ssnet_torch.nn.pyramid import SpatialPyramidPool
 
 
 class ScalePyramids(nn.Module):
-    """The spatial pyramid of each scale, joined so that the intersection of two is the mean of their DSPMKs."""
+    """The spatial pyramid of each scale, joined so that the intersection of two is the mean of their DSPMKs.
+
+    It maps ``LocalFeatures`` of width C to ``(B, num_scales * cells * C)``.
+
+    Example:
+        >>> from ssnet_torch.functional import flatten_maps
+        >>> ScalePyramids(8, num_scales=1)(flatten_maps(torch.rand(2, 8, 5, 7))).shape
+        torch.Size([2, 168])
+    """
 
     def __init__(self, in_features: int, num_scales: int, levels: int = 3) -> None:
         super().__init__()

@@ -1,24 +1,26 @@
 """SSNet's weighted second-order pooling, as a stage over local features and as a drop-in pool."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssnet_torch.functional.checks import check_maps, check_width
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps
 from ssnet_torch.functional.gmp import gmp_block_weights
 from ssnet_torch.functional.masks import masked
-from ssnet_torch.functional.normalize import l2_normalize
+from ssnet_torch.functional.normalize import l1_normalize, l2_normalize
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.functional.regions import pool_regions, region_sizes, regions_at
+from ssnet_torch.functional.ssnet import grid_blocks, scale_areas, weigh_outer_products, with_places
 from ssnet_torch.nn.pca import PCA
 from ssnet_torch.nn.regions import SuperpixelPool
 from ssnet_torch.nn.second_order import SecondOrder
 
 _BLOCK = 2
-_MAX_SCALES = 8
+# The regions' (B, R, D) vectors, their (B, R, 3) mean x, y and weight, and which of them exist.
+_Regions = tuple[Tensor, Tensor, Tensor]
 
 
 class WeightedSecondOrder(nn.Module):
@@ -74,79 +76,55 @@ class WeightedSecondOrder(nn.Module):
     def forward(self, features: LocalFeatures, num_regions: int | None = None) -> Tensor:
         if features.region is None:
             raise ValueError("These features have no regions: pass them through SalientFeatures first.")
-        codes, count = self._codes(features), num_regions or self.num_regions
-        region = torch.where(features.mask, features.region, -1)
-        vectors = self.region_pool(codes, features.xy, region, count)
-        traits = self._traits(features)
-        means = pool_regions(traits, region, count, reduce="mean")
-        return self._pool(features, codes, traits, vectors, means, region_sizes(region, count) > 0)
+        region, count = torch.where(features.mask, features.region, -1), num_regions or self.num_regions
+
+        def pool(codes: Tensor, traits: Tensor) -> _Regions:
+            vectors = self.region_pool(codes, features.xy, region, count)
+            return vectors, pool_regions(traits, region, count, reduce="mean"), region_sizes(region, count) > 0
+
+        return self._describe(features, pool)
 
     def over_blocks(self, features: LocalFeatures, blocks: Tensor) -> Tensor:
         """The same for regions of one size, given as ``(B, R, n)`` rows with -1 for none. It never synchronises."""
-        codes, rows = self._codes(features), blocks.clamp(min=0).flatten(1)
+        rows = blocks.clamp(min=0).flatten(1)
         inside = (blocks >= 0) & features.mask.gather(1, rows).view_as(blocks)
-        traits = self._traits(features)
-        members, member_traits = (
-            x.gather(1, rows[..., None].expand(-1, -1, x.shape[2])).unflatten(1, blocks.shape[1:])
-            for x in (codes, traits)
-        )
-        even = weights = inside.to(codes.dtype) / inside.sum(2, keepdim=True).clamp(min=1)
-        if (gmp := self.region_pool.weights) is not None:
-            settings = {"lambda1": gmp.lambda1, "lambda2": gmp.lambda2, "sigma": gmp.sigma}
-            weights = gmp_block_weights(members, member_traits[..., :2], inside, **settings)
-        vectors, means = (weights[..., None] * members).sum(2), (even[..., None] * member_traits).sum(2)
-        return self._pool(features, codes, traits, vectors, means, inside.any(2))
 
-    def _codes(self, features: LocalFeatures) -> Tensor:
+        def pool(codes: Tensor, traits: Tensor) -> _Regions:
+            codes, traits = (
+                x.gather(1, rows[..., None].expand(-1, -1, x.shape[2])).unflatten(1, blocks.shape[1:])
+                for x in (codes, traits)
+            )
+            even = weights = inside.to(codes.dtype) / inside.sum(2, keepdim=True).clamp(min=1)
+            if (gmp := self.region_pool.weights) is not None:
+                settings = {"lambda1": gmp.lambda1, "lambda2": gmp.lambda2, "sigma": gmp.sigma}
+                weights = gmp_block_weights(codes, traits[..., :2], inside, **settings)
+            return (weights[..., None] * codes).sum(2), (even[..., None] * traits).sum(2), inside.any(2)
+
+        return self._describe(features, pool)
+
+    def _describe(self, features: LocalFeatures, pool: Callable[[Tensor, Tensor], _Regions]) -> Tensor:
         check_width(self, features.values, self.in_features)
-        codes = masked(widen(features.values), features.mask)
-        return l2_normalize(codes) if self.unit else codes
-
-    def _traits(self, features: LocalFeatures) -> Tensor:
-        """Each feature's x, y and weight."""
+        codes = self._scaled(masked(widen(features.values), features.mask))
         saliency = torch.ones_like(features.xy[..., 0]) if features.weight is None else features.weight
         weight = self.saliency_floor + (1 - self.saliency_floor) * saliency
-        return masked(torch.cat([features.xy, weight[..., None]], dim=2), features.mask)
-
-    def _pool(
-        self, features: LocalFeatures, codes: Tensor, traits: Tensor, vectors: Tensor, means: Tensor, used: Tensor
-    ) -> Tensor:
-        parts = [
-            (
-                l2_normalize(vectors) if self.unit else vectors,
-                means[..., :2],
-                (1 - self.singles) * _shares(means[..., 2]),
-                used,
-            )
-        ]
-        if self.singles:
-            parts.append(
-                (codes, traits[..., :2], self.singles * _shares(traits[..., 2] * _areas(features)), features.mask)
-            )
+        traits, parts = masked(torch.cat([features.xy, weight[..., None]], dim=2), features.mask), []
+        if self.singles < 1:
+            vectors, means, used = pool(codes, traits)
+            shares = (1 - self.singles) * l1_normalize(means[..., 2])
+            parts.append((self._scaled(vectors), means[..., :2], shares, used))
+        if self.singles > 0:
+            shares = self.singles * l1_normalize(traits[..., 2] * scale_areas(features))
+            parts.append((codes, traits[..., :2], shares, features.mask))
         rows, xy, shares, mask = (torch.cat(column, dim=1) for column in zip(*parts, strict=True))
-        if self.coordinates:
-            # The constant channel lets the matrix hold the mean too. Rows with no content stay empty.
-            place = F.pad(2 * xy - 1, (0, 1), value=0.5) * (rows.detach().norm(dim=2, keepdim=True) != 0)
-            rows = torch.cat([rows, self.coordinates * place.to(rows.dtype)], dim=2)
+        rows = with_places(rows, xy, self.coordinates) if self.coordinates else rows
         shares = shares[..., None].to(rows.dtype)
         if self.second_order is None:
             return l2_normalize((shares * rows).sum(1))
-        rows = torch.where(shares > 0, shares, 1).sqrt() * (shares != 0) * rows
-        # Rows that do not count are zero by now, and only a maximum would notice them.
-        return self.second_order(rows, mask if self.second_order.mode == "max" else None)
+        # Rows that do not count become zero, and only a maximum would notice them.
+        return self.second_order(weigh_outer_products(rows, shares), mask if self.second_order.mode == "max" else None)
 
-
-def _shares(weights: Tensor) -> Tensor:
-    return weights / weights.sum(1, keepdim=True).clamp(min=1e-12)
-
-
-def _areas(features: LocalFeatures) -> Tensor | float:
-    """Weights under which every scale counts the same, however many features it has."""
-    if features.scale is None:
-        return 1.0
-    scale = features.scale.clamp(max=_MAX_SCALES - 1)
-    sizes = region_sizes(features.replace(scale=scale).by_scale(), _MAX_SCALES).gather(1, scale)
-    return 1 / sizes.clamp(min=1).to(widen(features.xy).dtype)
+    def _scaled(self, rows: Tensor) -> Tensor:
+        return l2_normalize(rows) if self.unit else rows
 
 
 class SSNetPool(nn.Module):
@@ -191,7 +169,7 @@ class SSNetPool(nn.Module):
         if self.reduce is not None:
             features = features.replace(values=self.reduce(features.values, features.mask))
         if labels is None:
-            return self.pool.over_blocks(features, _blocks(features.mask.unflatten(1, maps.shape[2:])))
+            return self.pool.over_blocks(features, grid_blocks(features.mask.unflatten(1, maps.shape[2:]), _BLOCK))
         features.region = regions_at(labels, features.xy)
         if saliency is None:
             return self.pool(features)
@@ -202,15 +180,3 @@ class SSNetPool(nn.Module):
         saliency = widen(saliency) + 1e-12
         features.weight = (saliency / saliency.amax(1, keepdim=True)).gather(1, features.region)
         return self.pool(features, saliency.shape[1])
-
-
-def _blocks(mask: Tensor) -> Tensor:
-    """The ``(B, R, n)`` cells of each block, counted from the corner of the box around the ``(B, H, W)`` mask."""
-    _, height, width = mask.shape
-    y, x = (
-        used.int().argmax(1)[:, None, None]
-        + torch.arange(-(-size // _BLOCK) * _BLOCK, device=mask.device).view(-1, _BLOCK)
-        for used, size in ((mask.any(2), height), (mask.any(1), width))
-    )
-    y, x = y[:, :, None, :, None], x[:, None, :, None, :]
-    return torch.where((y < height) & (x < width), y * width + x, -1).flatten(3).flatten(1, 2)

@@ -3,11 +3,10 @@
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssnet_torch.functional.features import LocalFeatures
-from ssnet_torch.functional.images import Images, resize
+from ssnet_torch.functional.images import Images, crop_regions, resize
 from ssnet_torch.functional.regions import quantize, region_sizes, regions_at
 from ssnet_torch.functional.saliency import select_salient
 from ssnet_torch.nn.saliency import GestaltSaliency
@@ -98,7 +97,7 @@ class SalientFeatures(nn.Module):
             if self.crop_size:
                 chosen = kept.int().argsort(dim=1, descending=True, stable=True)[:, : self.num_crops]
                 source = resize(images, (_CROP_SOURCE_SIDE, _CROP_SOURCE_SIDE))
-                images = _crop_regions(source, labels, chosen, self.crop_size)
+                images = crop_regions(source, labels, chosen, self.crop_size)
 
         def place(features: LocalFeatures) -> LocalFeatures:
             if chosen is None:
@@ -114,17 +113,3 @@ class SalientFeatures(nn.Module):
 
         features = self.extractor(images)
         return [place(layer) for layer in features] if isinstance(features, list) else place(features)
-
-
-def _crop_regions(images: Tensor, labels: Tensor, chosen: Tensor, side: int) -> Tensor:
-    """The ``(B * S, 3, side, side)`` boxes around the ``(B, S)`` chosen regions."""
-    inside = labels[:, None] == chosen[..., None, None]
-    steps = (torch.arange(side, device=images.device, dtype=images.dtype) + 0.5) / side
-
-    def span(used: Tensor) -> Tensor:
-        start, stop = used.int().argmax(2, keepdim=True), used.shape[2] - used.flip(2).int().argmax(2, keepdim=True)
-        return 2 * (start + steps * (stop - start)) / used.shape[2] - 1
-
-    grid = torch.stack(torch.broadcast_tensors(span(inside.any(2))[:, :, None], span(inside.any(3))[..., None]), dim=-1)
-    crops = F.grid_sample(images, grid.flatten(1, 2), padding_mode="border", align_corners=False)
-    return crops.unflatten(2, (-1, side)).transpose(1, 2).flatten(0, 1)

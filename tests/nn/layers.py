@@ -13,7 +13,6 @@ import ssnet_torch
 from ssnet_torch import nn
 from ssnet_torch.functional.features import LocalFeatures, flatten_maps, join_scales
 from ssnet_torch.functional.precision import widen
-from ssnet_torch.nn.scale_pools import ScalePyramids
 from tests.functional.test_sparse_code import scikit_learn_codes
 from tests.reference import dense_sift, encoders, gmp, pyramid, ssnet
 from tests.reference.ssnet import unit
@@ -352,6 +351,8 @@ LAYERS = POOLS | {
         lambda *arguments: over_features(*arguments).values,
     ),
     "Channels": Case(lambda: nn.Channels(0, 4), lambda layer, x: x[:, :4], rows, passed_on),
+    "FoldAcross": Case(nn.FoldAcross, lambda layer, x: x, rows, passed_on),
+    "Thinning": Case(lambda: nn.Thinning(2), lambda layer, x: x[::2], rows, passed_on),
     "OnValues": Case(lambda: nn.OnValues(nn.PCA(C, 4)), lambda layer, x: projected(layer.stage, x), rows, passed_on),
     "Chain": Case(
         lambda: nn.Chain(nn.Channels(0, C - 1), nn.OnValues(nn.PCA(C - 1, 4))),
@@ -394,7 +395,7 @@ LAYERS = POOLS | {
     "Averages": Case(lambda: nn.Averages([C], 2), averages, call=over_layers),
     "WholeImage": Case(lambda: nn.WholeImage([C], 2, reduce_to=3), whole_image, call=over_layers),
     "ScalePyramids": Case(
-        lambda: ScalePyramids(C, 2),
+        lambda: nn.ScalePyramids(C, 2),
         lambda pool, x: torch.cat([histograms(x[:, ::k, ::k]) for k in (1, 2)]) / 2,
         call=over_scales,
     ),
@@ -425,6 +426,7 @@ LAYERS = POOLS | {
     ),
     "Backbone": network(nn.Backbone, lambda layers: layers[0].flatten(2).mT),
     "CNNFeatures": network(lambda net: nn.CNNFeatures(net, (32,)), lambda found: found.values),
+    "FeatureMaps": network(lambda net: nn.FeatureMaps(nn.Backbone(net), 32), lambda found: found.flatten(2).mT),
     "LayerFeatures": network(lambda net: nn.LayerFeatures(nn.Backbone(net), (32,)), lambda found: found[0].values),
     "SalientFeatures": network(
         lambda net: nn.SalientFeatures(nn.CNNFeatures(net, (32,)), nn.Superpixels(4, 16)), lambda found: found.values
