@@ -4,7 +4,7 @@ import numpy as np
 from numpy import ndarray
 
 from ssnet_torch.kernels.gmp_system import FLOOR, RIDGE
-from ssnet_torch.kernels.product_numba import multiply_views
+from ssnet_torch.kernels.product_numba import add_product
 from ssnet_torch.kernels.threads import jit
 from ssnet_torch.kernels.tiles_numba import PANEL, TILE, shifted, tile, transposed, view
 from ssnet_torch.kernels.vectors_numba import VECTOR, aligned_zeros, decay, larger, load, store
@@ -35,14 +35,14 @@ def _system(inputs: Inputs, rows: ndarray) -> tuple[ndarray, ndarray, ndarray, n
         for c in range(codes.shape[1]):
             block[i, c] = codes[row, c]
     gram, near, matrix = aligned_zeros((n, n), xy), aligned_zeros((n, n), xy), aligned_zeros((n, n + 1), xy)
-    multiply_views(xy, view(gram), view(block), transposed(view(block)), n, codes.shape[1], n)
+    add_product(gram, block, block.T, n)
     for i in range(n):
         for j in range(0, n, LANES):
             across, down = load(places, (0, j)) - places[0, i], load(places, (1, j)) - places[1, i]
             closeness = decay(0 - larger(across, 0 - across) - larger(down, 0 - down))
             store(near, (i, j), closeness)
             store(matrix, (i, j), lambda1 * load(gram, (i, j)) + lambda2 * closeness)
-    multiply_views(xy, view(matrix), view(gram), view(gram), n, n, n)
+    add_product(matrix, gram, gram, n)
     ridge = RIDGE * np.trace(matrix) / n + FLOOR
     for i in range(n):
         matrix[i, i] += ridge
@@ -117,7 +117,7 @@ def differentiate(
             for j in range(n):
                 gram_w, gram_u = gram_w + gram[i, j] * w[j], gram_u + gram[i, j] * u[j]
             right[0, i], right[1, i], right[2, i], right[3, i] = 1 - gram_w - lambda1 * w[i], u[i], w[i], gram_u
-        multiply_views(xy, view(mixed), view(right), view(block), 4, n, width)
+        add_product(mixed, right, block, width)
         for i in range(n):
             row, f0, f1, f2, f3 = np.uint64(rows[i]), u[i], right[0, i], -right[3, i], -w[i]
             for c in range(width):

@@ -22,16 +22,22 @@ def _outruns_blas() -> bool:
 
 @torch.compiler.assume_constant_result
 def _least_work() -> float:
-    # A traced or exported model should run without this package.
-    portable = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    return math.inf if portable or not _outruns_blas() else _LEAST_WORK * torch.get_num_threads() ** 1.5
+    return _LEAST_WORK * torch.get_num_threads() ** 1.5 if _outruns_blas() else math.inf
+
+
+@torch.compiler.assume_constant_result
+def _portable() -> bool:
+    """A traced or exported model should run without this package, and at sizes on both sides of any threshold."""
+    return torch.compiler.is_exporting() or torch.jit.is_tracing()
 
 
 def _suits_loop(a: Tensor, b: Tensor, *others: Tensor) -> bool:
+    if not a.is_cpu or _portable():
+        return False
     work = max(a.numel() * b.shape[-1], b.numel() * a.shape[-2])
     return (
-        a.is_cpu
-        and work >= _LEAST_WORK
+        work >= _LEAST_WORK
+        and min(a.numel(), b.numel()) > 0
         and min(a.shape[-2], b.shape[-1]) > 2
         and a.shape[-2] * b.shape[-2] * b.shape[-1] >= _LEAST_MATRIX
         and a.dtype in (torch.float32, torch.float64)

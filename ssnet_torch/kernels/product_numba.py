@@ -5,7 +5,17 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.kernels.threads import jit, parallel_for
-from ssnet_torch.kernels.tiles_numba import PANEL, TILE, View, copy_vector, shifted, tile, transpose_square, transposed
+from ssnet_torch.kernels.tiles_numba import (
+    PANEL,
+    TILE,
+    View,
+    copy_vector,
+    shifted,
+    tile,
+    transpose_square,
+    transposed,
+    view,
+)
 from ssnet_torch.kernels.vectors_numba import VECTOR
 
 # So many rows of so many bytes of the right factor stay in the second-level cache.
@@ -42,8 +52,9 @@ def _multiply(
     size, tiles, lanes = like.itemsize, -(-m // TILE), VECTOR // like.itemsize
     block, depth = BLOCK // size, -(-k // -(-k // DEPTH))
     room = np.empty(BLOCK * (depth + lanes) + VECTOR, np.uint8)
-    aligned = -(-np.int64(room.ctypes.data) // VECTOR) * VECTOR
     for part in range(start // tiles, -(-stop // tiles)):
+        # Numba frees an array after the last use of its name, so that must be inside the loop.
+        aligned = -(-np.int64(room.ctypes.data) // VECTOR) * VECTOR
         result, left = divmod(part, -(-n // block))
         left, right = left * block, min(n, (left + 1) * block)
         # Panels of even widths leave none so narrow that its sums wait for each other.
@@ -69,9 +80,10 @@ def _tasks(like: np.ndarray, m: int, n: int) -> int:
 
 
 @jit
-def multiply_views(like: np.ndarray, out: View, a: View, b: View, m: int, k: int, n: int) -> None:
-    """``out += a @ b`` on this thread."""
-    _multiply(0, _tasks(like, m, n), like, (0, *out), (0, *out), (0, *a), (0, *b), (1, m, k, n))
+def add_product(out: np.ndarray, a: np.ndarray, b: np.ndarray, n: int) -> None:
+    """``out += a @ b`` in the first n columns, on this thread. Arguments, unlike their views, outlive the call."""
+    m, stack = len(out), (0, *view(out))
+    _multiply(0, _tasks(out, m, n), out, stack, stack, (0, *view(a)), (0, *view(b)), (1, m, len(b), n))
 
 
 def multiply(out: Tensor, base: Tensor, a: Tensor, b: Tensor) -> None:

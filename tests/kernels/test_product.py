@@ -1,3 +1,7 @@
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 from torch.testing import assert_close
@@ -61,6 +65,36 @@ def test_compiled_models_use_the_loop_and_portable_ones_do_not(always_looped):
     assert_close(compiled(x), x @ x)
     assert "ssnet_torch" in graphs[0]
     assert "ssnet_torch" not in torch.export.export(Square(), (x,)).graph_module.code
+
+
+def test_an_export_holds_for_batches_on_both_sides_of_the_threshold():
+    class Square(torch.nn.Module):
+        def forward(self, x):
+            return product(x, x)
+
+    x = drawn(20, 64, 64).contiguous()
+    program = torch.export.export(Square(), (x[:2],), dynamic_shapes=[{0: torch.export.Dim("batch")}])
+    assert program.module()(x).equal(x @ x)
+
+
+def test_an_empty_batch(always_looped):
+    empty, matrix = torch.ones(0, 4, 4), torch.ones(4, 4)
+    assert product(empty, matrix).shape == product(matrix, empty).shape == (0, 4, 4)
+
+
+def test_the_loops_touch_no_freed_memory():
+    """With these settings glibc hands large blocks back as soon as they are freed, so that such a use crashes."""
+    code = """
+import torch
+from ssnet_torch.functional import gmp_weights
+from ssnet_torch.kernels.product import multiply
+
+x, xy = torch.rand(1, 500, 500, requires_grad=True), torch.rand(1, 500, 2)
+multiply(x.detach(), x.detach(), None, False)
+gmp_weights(x, xy, torch.zeros(1, 500).long(), 1, lambda1=1.0, lambda2=0.1).sum().backward()
+"""
+    settings = {"MALLOC_MMAP_THRESHOLD_": "4096", "MALLOC_TRIM_THRESHOLD_": "0"}
+    subprocess.run([sys.executable, "-c", code], env=os.environ | settings, check=True)
 
 
 def test_sizes_that_do_not_match_are_refused():
