@@ -17,7 +17,8 @@ Workspace = tuple[ndarray, ndarray, ndarray, ndarray, ndarray]
 def _workspace(inputs: Inputs) -> Workspace:
     x, weight, width = inputs[0], inputs[4], inputs[0].shape[2]
     panels, members = pack(weight[:, : 2 * width], weight[:, 2 * width]), np.empty(BLOCK, np.int64)
-    centred, lifted = aligned_zeros((BLOCK, width), x), aligned_zeros((BLOCK, 2 * width + LANES), x)
+    # As wide as the means, whose padding may be more than a vector's, or reading a row would reach into the next.
+    centred, lifted = aligned_zeros((BLOCK, inputs[3].shape[1]), x), aligned_zeros((BLOCK, 2 * width + LANES), x)
     return panels, members, centred, lifted, aligned_zeros((BLOCK, len(weight)), x)
 
 

@@ -47,6 +47,15 @@ def test_gradients_equal_those_of_the_literal_sums(length, size, order):
         assert (ours - expected).norm() <= 2e-4 * expected.norm() + 1e-4
 
 
+@pytest.mark.parametrize("width", [3, 8, 17])
+def test_nan_does_not_reach_the_next_image_through_the_padding(width):
+    x, region = torch.randn(2, 9, width), torch.zeros(2, 9, dtype=torch.int64)
+    x[0], region[1, 5:] = torch.nan, -1
+    model = torch.randn(4, width), torch.ones(4, width), torch.full((4,), 0.25)
+    sums = mixture_statistics(x.requires_grad_(), *model, [(region, 1)])[1]
+    assert torch.autograd.grad(sums.sum(), x)[0][1].isfinite().all()
+
+
 def arguments(label):
     regions = torch.full((2, 1, 7), label)
     return torch.randn(2, 7, 3), regions, 2, torch.randn(4, 3), torch.zeros(3), torch.randn(4, 7), 1e-6
