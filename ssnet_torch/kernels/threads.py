@@ -35,7 +35,7 @@ def inlined(function: Callable[..., Any]) -> Any:
 
 def arrays(*values: Any) -> tuple[Any, ...]:
     """The values, with tensors as contiguous arrays."""
-    return tuple([x.detach().contiguous().numpy() if isinstance(x, torch.Tensor) else x for x in values])
+    return tuple([x.detach().resolve_neg().contiguous().numpy() if isinstance(x, torch.Tensor) else x for x in values])
 
 
 def parallel_for(loop: Callable[..., None], count: int, *args: Any) -> None:

@@ -18,6 +18,10 @@ def _three_threads(request, monkeypatch):
     torch.set_num_threads(before)
 
 
+def test_a_lazily_negated_tensor_becomes_an_array():
+    assert threads.arrays(torch.tensor([2j]).conj().imag)[0].tolist() == [-2]
+
+
 def shares_run_together(count):
     spans, barrier = [], threading.Barrier(min(max(count, 1), 3), timeout=30)
     threads.parallel_for(lambda start, stop, found: (barrier.wait(), found.append((start, stop))), count, spans)
