@@ -69,20 +69,22 @@ def sum_of_squares(x: Tensor, *axes: int) -> Tensor:
 
 
 class _UnitLength(torch.autograd.Function):
-    """The scale is an output as well, so that the backward can itself be differentiated."""
+    """The scale is an output as well, so that the backward can itself be differentiated.
+
+    The result is not saved, since a dropout after a pool may change it in place.
+    """
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
         scale = safe_rsqrt((x * x).sum(-1, keepdim=True))
-        y = x * scale
-        ctx.save_for_backward(y, scale)
-        return y, scale
+        ctx.save_for_backward(x, scale)
+        return x * scale, scale
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor, grad_scale: Tensor) -> Tensor:
-        y, scale = ctx.saved_tensors
-        along = (grad * y).sum(-1, keepdim=True).addcmul_(grad_scale, scale)
-        return torch.addcmul(grad, y, along, value=-1).mul_(scale)
+        x, scale = ctx.saved_tensors
+        along = ((grad * x).sum(-1, keepdim=True) + grad_scale) * scale * scale
+        return torch.addcmul(grad, x, along, value=-1).mul_(scale)
 
 
 @full_precision

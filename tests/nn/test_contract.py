@@ -219,6 +219,14 @@ def test_maps_of_different_sizes_share_a_batch(name, device):
 
 
 @each_pool
+def test_a_pools_output_may_be_changed_in_place(name, device):
+    """As EfficientNet's dropout does."""
+    subject, x = fitted(name, device), inputs(name, device)[0].requires_grad_()
+    (expected,) = torch.autograd.grad((2 * subject(x)).sum(), x)
+    assert_near(torch.autograd.grad(subject(x).mul_(2).sum(), x)[0], expected)
+
+
+@each_pool
 def test_pools_name_a_wrong_shape(name):
     subject, x = fitted(name, "cpu"), maps(2)
     for arguments in ([x[:, :5]], [x[0]], [x, x[:, 0]], [x, x[:, 0, :2] > 0]):
