@@ -12,10 +12,11 @@ from pathlib import Path
 
 import torch
 
-from benchmarks import speed
+from benchmarks import limits, speed
 from benchmarks.timing import Case, Lazy, Timing, measure
 
 COLUMNS = ["Work", "Ours, ms", "First call, s", "Peak MB", "Fastest alternative", "Its peak MB", "Speed-up", "Others"]
+SHORTFALL_COLUMNS = ["Work", "Against", "Speed-up", "Goal", "Bound", "Operators", "Profile"]
 
 
 def machine(device: torch.device) -> str:
@@ -47,6 +48,27 @@ def row(case: Case, timings: dict[str, Timing]) -> list[str]:
     return [case.name, figure(1e3 * ours.seconds) + forward, f"{ours.first_call:.1f}", peak["ours"], *fastest, others]
 
 
+def shortfall(case: Case, timings: dict[str, Timing], device: torch.device) -> list[str] | None:
+    """If a goal is missed, the cells of ``SHORTFALL_COLUMNS`` for the one that is furthest off."""
+    ours, goals = timings["ours"].seconds, {name: case.goals.get(name, case.goal) for name in case.alternatives}
+    against = max(goals, key=lambda name: goals[name] / timings[name].seconds, default=None)
+    if against is None or timings[against].seconds >= goals[against] * ours:
+        return None
+    shares, (least, operators) = limits.profile(case.ours, ours, device), limits.least_time(case.ours, device)
+    theirs, ranked = timings[against].seconds, sorted(shares, key=shares.__getitem__, reverse=True)
+    ratios = theirs / ours, goals[against], theirs / (least + shares["LAPACK"] * ours)
+    profile = ", ".join(f"{kind} {shares[kind]:.0%}" for kind in ranked if shares[kind] >= 0.05)
+    return [case.name, against, *(f"{figure(ratio)}x" for ratio in ratios), f"{operators:,}", profile]
+
+
+def line(cells: list[str]) -> str:
+    return f"| {' | '.join(cells)} |"
+
+
+def heading(columns: list[str]) -> str:
+    return f"{line(columns)}\n{'|---' * len(columns)}|"
+
+
 def main() -> None:
     topics = [module.name for module in pkgutil.iter_modules(speed.__path__)]
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
@@ -58,9 +80,13 @@ def main() -> None:
         parser.error(f"there is no topic {min(unknown)}: choose from {', '.join(topics)}")
 
     print(machine(args.device))
+    rate, gigabyte = limits.multiply_rate(torch.float32, args.device), limits.reading_time(10**9, args.device)
+    print(
+        f"At best {rate / 1e9:,.0f} billion float32 multiply-adds a second, and {1 / gigabyte:,.0f} GB/s from memory."
+    )
     for topic in args.topics:
-        start = time.perf_counter()
-        print(f"\n### {topic}\n\n| {' | '.join(COLUMNS)} |\n{'|---' * len(COLUMNS)}|", flush=True)
+        start, shortfalls = time.perf_counter(), []
+        print(f"\n### {topic}\n\n{heading(COLUMNS)}", flush=True)
         torch.manual_seed(0)
         for case in importlib.import_module(f"benchmarks.speed.{topic}").cases(args.device):
             if args.only not in case.name:
@@ -68,7 +94,12 @@ def main() -> None:
             if isinstance(case, Lazy):
                 torch.manual_seed(0)
                 case = case.build(case.name)
-            print(f"| {' | '.join(row(case, measure(case, args.device)))} |", flush=True)
+            timings = measure(case, args.device)
+            print(line(row(case, timings)), flush=True)
+            if cells := shortfall(case, timings, args.device):
+                shortfalls.append(line(cells))
+        if shortfalls:
+            print("\nShort of the goal:\n", heading(SHORTFALL_COLUMNS), *shortfalls, sep="\n")
         print(f"\nThis topic took {time.perf_counter() - start:.0f} s.")
 
 

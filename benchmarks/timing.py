@@ -25,6 +25,8 @@ class Case:
         budget: The least seconds of calls in a turn.
         warm_up: Whether a first call comes before those that count.
         memory: Whether the work is done in this process, so that its memory can be measured.
+        goal: The speed-up that we aim for over each alternative. A row that falls short of it is profiled.
+        goals: Another goal over some of the alternatives, by name.
     """
 
     name: str
@@ -37,6 +39,8 @@ class Case:
     budget: float = 0.3
     warm_up: bool = True
     memory: bool = True
+    goal: float = 2
+    goals: dict[str, float] = dataclasses.field(default_factory=dict)
 
 
 class Lazy(NamedTuple):
@@ -53,7 +57,8 @@ class Timing:
     peak_bytes: int
 
 
-def _timed(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
+def timed(work: Callable[[], Any], device: torch.device) -> tuple[Any, float]:
+    """A call's result and seconds."""
     synchronize = torch.get_device_module(device).synchronize
     synchronize()
     start = time.perf_counter()
@@ -84,7 +89,7 @@ def peak_memory(work: Callable[[], Any], device: torch.device) -> int:
 def _watched(work: Callable[[], Any], device: torch.device) -> tuple[Any, float, int]:
     """A call's result, seconds and peak memory."""
     outcome = []
-    peak = peak_memory(lambda: outcome.extend(_timed(work, device)), device)
+    peak = peak_memory(lambda: outcome.extend(timed(work, device)), device)
     return *outcome, peak
 
 
@@ -94,7 +99,7 @@ def measure(case: Case, device: torch.device) -> dict[str, Timing]:
     Contenders take turns, so that a drift in the machine's speed falls on all alike.
     """
     contenders = {"ours": case.ours, **({"forward": case.forward} if case.forward else {}), **case.alternatives}
-    first = {name: _timed(work, device)[1] for name, work in contenders.items() if case.warm_up}
+    first = {name: timed(work, device)[1] for name, work in contenders.items() if case.warm_up}
     # Searching all of the compiler's objects for garbage at each call would take longer than many cases do.
     gc.collect()
     gc.freeze()
@@ -106,7 +111,7 @@ def measure(case: Case, device: torch.device) -> dict[str, Timing]:
     for turn in range(1, case.rounds + 1):
         for name, work in contenders.items():
             while len(times[name]) < turn or sum(times[name]) < turn * case.budget:
-                times[name].append(_timed(work, device)[1])
+                times[name].append(timed(work, device)[1])
     return {
         name: Timing(first.get(name, seconds), statistics.median(times[name] or [seconds]), peak)
         for name, (_, seconds, peak) in watched.items()

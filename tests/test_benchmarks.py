@@ -1,7 +1,8 @@
 import pytest
 import torch
 
-from benchmarks.__main__ import COLUMNS, row
+from benchmarks import limits
+from benchmarks.__main__ import COLUMNS, SHORTFALL_COLUMNS, row, shortfall
 from benchmarks.speed import commands, layers, recipes
 from benchmarks.timing import Case, Timing, measure
 from ssnet_torch import list_recipes, nn
@@ -35,3 +36,15 @@ def test_a_line_leads_with_the_fastest_alternative():
 def test_an_alternative_that_disagrees_is_refused():
     with pytest.raises(AssertionError, match="not close"):
         measure(Case("Work", lambda: 1.0, {"wrong": lambda: 2.0}), CPU)
+
+
+def test_a_missed_goal_gets_a_profile_and_a_bound(monkeypatch):
+    monkeypatch.setattr(limits, "multiply_rate", lambda *_: 1000.0)
+    a, b = torch.ones(2, 5), torch.ones(5, 10)
+    case = Case("Work", lambda: (a @ b).relu(), {"peer": int, "plain": int}, goals={"peer": 5})
+    timings = {name: Timing(0, seconds, 0) for name, seconds in {"ours": 1.0, "peer": 4.0, "plain": 2.5}.items()}
+    cells = dict(zip(SHORTFALL_COLUMNS, shortfall(case, timings, CPU), strict=True))
+    # A hundred multiply-adds take a tenth of a second.
+    assert [cells[name] for name in SHORTFALL_COLUMNS[1:6]] == ["peer", "4.0x", "5.0x", "40x", "2"]
+    assert "%" in cells["Profile"]
+    assert shortfall(case, timings | {"peer": Timing(0, 5.0, 0)}, CPU) is None

@@ -53,6 +53,7 @@ def gmm(rows, size):
         lambda: GaussianMixture(width, size, trainable=False).to(rows.device).fit(rows),
         others,
         agree,
+        goals={"scikit-learn": 5},
     )
 
 
@@ -63,7 +64,7 @@ def kmeans(rows, size):
         return float(torch.cdist(rows, torch.as_tensor(centers, device=rows.device)).amin(1).square().sum())
 
     return Case(
-        f"k-means, {count:,} x {width}, K={size}",
+        f"K-means, {count:,} x {width}, K={size}",
         lambda: KMeans(width, size, fit_sigma=False, trainable=False).to(rows.device).fit(rows),
         {"scikit-learn": lambda: cluster.KMeans(size, random_state=0).fit(array)},
         lambda ours, theirs: no_worse(error(ours.centers), error(theirs.cluster_centers_)),
@@ -101,6 +102,7 @@ def fisher(rows, batch, count, size):
         lambda: fisher_vector(x, *parts),
         others,
         lambda ours, theirs: assert_close(ours.cpu(), theirs.cpu(), atol=1e-3, rtol=1e-3),
+        goals={"VLFeat": 5},
     )
 
 

@@ -98,7 +98,7 @@ def _beside_gap(space: _Workspace, command: str, size: tuple[int, int, int], nam
     ours, *gap = (partial(space.run, command, space.values(command, recipe, size)) for recipe in recipes)
     others, note = ({"with gap": gap[0]}, "what it replaces") if gap else ({}, "nothing like it")
     # That both end with status 0 is all that they have in common.
-    return Case(name, ours, others, lambda *_: None, note, rounds=0)
+    return Case(name, ours, others, lambda *_: None, note, rounds=0, goal=0)
 
 
 def _extract(space: _Workspace, recipe: str, size: tuple[int, int, int], name: str) -> Case:
@@ -114,7 +114,9 @@ def _extract(space: _Workspace, recipe: str, size: tuple[int, int, int], name: s
         np.testing.assert_allclose(np.load(f"{stem}.npz")["descriptors"], theirs.cpu(), atol=1e-4)
 
     ours, note = partial(space.run, "extract", values), "ours also loads the model, but starts no process"
-    return Case(name, ours, {"on tensors in memory": in_memory}, agree, note, rounds=2)
+    return Case(
+        name, ours, {"on tensors in memory": in_memory}, agree, note, rounds=3, goal=0.9 if images[0].is_cpu else 0.7
+    )
 
 
 def cases(device: torch.device) -> Iterator[Lazy]:
@@ -122,7 +124,8 @@ def cases(device: torch.device) -> Iterator[Lazy]:
     small, large = (10, 131, 97), (48 * many, 500, 375)
     with tempfile.TemporaryDirectory() as folder:
         space = _Workspace(folder, device)
-        for recipe, count in ("ssnet", 64 * many), ("gap", 192 * many):
+        for recipe, count in ("ssnet", 32), ("ssnet", 160), ("gap", 96), ("gap", 480):
+            count *= many
             name = f"ssnet extract, {recipe}, resnet18, {count:,} JPEGs of 500 x 375"
             yield Lazy(name, partial(_extract, space, recipe, (count, 500, 375)))
         for command in LINES:

@@ -38,8 +38,10 @@ def _case(images: torch.Tensor, bin_size: int) -> Case:
             least = 0.85
         assert (ours * theirs).sum(-1).mean() > least
 
-    name = f"dense SIFT, B={len(images)}, {width} x {height}, step {STEP}, bin {bin_size}"
-    return Case(name, lambda: dense_sift(images, STEP, bin_size).values, alternatives, agree)
+    name = f"Dense SIFT, B={len(images)}, {width} x {height}, step {STEP}, bin {bin_size}"
+    return Case(
+        name, lambda: dense_sift(images, STEP, bin_size).values, alternatives, agree, goal=5 if images.is_cpu else 3
+    )
 
 
 def cases(device: torch.device) -> Iterator[Case]:

@@ -59,6 +59,7 @@ class Row:
         limits: How far the outputs and the input's gradients may differ from the plain form's, relative to its norm.
         replaces: If there is no plain form, the averaging that a user would otherwise do.
         peers: The topic that times the layer's function beside other packages.
+        same: Whether the layer only passes tensors on, or runs the plain form's own network, and so cannot gain.
     """
 
     kind: str
@@ -70,6 +71,7 @@ class Row:
     limits: tuple[float, ...] = (0.01, 0.05)
     replaces: Callable | None = None
     peers: str = ""
+    same: bool = False
 
 
 def _encoder(make: Callable, form: Callable | None = None, **options: Any) -> Row:
@@ -108,7 +110,7 @@ def _on_resnet(make: Callable, form: Callable) -> Row:
     def network(_: Any, x: Tensor) -> torch.nn.Module:
         return _resnet().to(x.device)
 
-    return Row("images", lambda _: make(nn.Backbone(_resnet())), form, given=network, compile=False)
+    return Row("images", lambda _: make(nn.Backbone(_resnet())), form, given=network, compile=False, same=True)
 
 
 @cache
@@ -167,16 +169,21 @@ LAYERS = {
     "GaussianMixture": Row("rows", lambda c: nn.GaussianMixture(c, 128, iterations=5), plain.posteriors),
     "Dictionary": Row("rows", lambda c: nn.Dictionary(c, 256, alpha=0.3, iterations=2), peers="codebooks"),
     "PCA": Row("rows", lambda c: nn.PCA(c, 32), plain.pca, compile=False),
-    "Channels": _placed(lambda _: nn.Channels(0, 32), lambda _, x, f: x[..., :32], compile=False),
-    "Thinning": _placed(lambda _: nn.Thinning(3), lambda _, x, f: x[:, ::3], compile=False),
+    "Channels": _placed(lambda _: nn.Channels(0, 32), lambda _, x, f: x[..., :32], compile=False, same=True),
+    "Thinning": _placed(lambda _: nn.Thinning(3), lambda _, x, f: x[:, ::3], compile=False, same=True),
     "FoldAcross": _placed(lambda _: nn.FoldAcross()),
     "OnValues": _placed(
         lambda c: nn.OnValues(nn.PCA(c, 32)), lambda layer, x, _: plain.pca(layer.stage, x), compile=False
     ),
     "Chain": _placed(
-        lambda c: nn.Chain(nn.Channels(0, 48), nn.Channels(0, 32)), lambda _, x, f: x[..., :48][..., :32], compile=False
+        lambda c: nn.Chain(nn.Channels(0, 48), nn.Channels(0, 32)),
+        lambda _, x, f: x[..., :48][..., :32],
+        compile=False,
+        same=True,
     ),
-    "Pick": Row("rows", lambda _: nn.Pick(0), lambda _, x, f: [x][0], lambda pick, x, _: pick([x]), compile=False),
+    "Pick": Row(
+        "rows", lambda _: nn.Pick(0), lambda _, x, f: [x][0], lambda pick, x, _: pick([x]), compile=False, same=True
+    ),
     "Branches": _placed(lambda c: nn.Branches([nn.PyramidPool(c, spatial_levels=n) for n in (2, 3)]), plain.pyramids),
     "PatchColor": _placed(nn.PatchColor, plain.patch_color, compile=False),
     "CoordinateCoding": _placed(lambda c: nn.CoordinateCoding(c, 0.1), plain.coordinates),
@@ -259,7 +266,8 @@ def _case(row: Row, shape: tuple[int, ...], device: torch.device, name: str) -> 
         partial(_agree, row),
         "; ".join(filter(None, notes)) or ("" if forms else "nothing like it"),
         forward if x.requires_grad else None,
-        budget=0.02,
+        budget=0.05,
+        goal=2 if row.plain and not row.same else 0,
     )
 
 

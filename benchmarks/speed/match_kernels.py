@@ -42,7 +42,7 @@ def _with_backward(kernel, a, b):
     return gram.detach(), *torch.autograd.grad(gram.sum(), (a, b))
 
 
-def _case(name, shape, device, ours, alternatives):
+def _case(name, shape, device, ours, alternatives, **goals):
     n, m, width = shape
     a, b = (torch.nn.functional.normalize(torch.randn(rows, width, device=device).relu(), p=1) for rows in (n, m))
     return Case(
@@ -50,16 +50,18 @@ def _case(name, shape, device, ours, alternatives):
         functools.partial(ours, a, b),
         {label: functools.partial(kernel, a, b) for label, kernel in alternatives.items()},
         functools.partial(torch.testing.assert_close, rtol=1e-3, atol=1e-4),
+        **goals,
     )
 
 
 def cases(device):
     intersections = {"torch.cdist": _cdist, "compiled broadcast": _broadcast_intersection}
     chi2s = {"compiled broadcast": _broadcast_chi2}
+    goals = dict.fromkeys(["torch.cdist", "scikit-learn"], 9 if device.type == "cpu" else 5)
     if device.type == "cpu":
         intersections["scikit-learn"], chi2s["scikit-learn"] = _sklearn_intersection, _sklearn_chi2
     for shape in [(512, 512, 10_752), (37, 1500, 1001)]:
-        yield _case("Intersection kernel", shape, device, intersection_kernel, intersections)
+        yield _case("Intersection kernel", shape, device, intersection_kernel, intersections, goals=goals)
     for shape in [(256, 256, 4096), (53, 301, 777)]:
         yield _case("Chi-squared kernel", shape, device, chi2_kernel, chi2s)
     ours, *theirs = (

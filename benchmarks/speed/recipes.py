@@ -45,7 +45,7 @@ def _training_step(device: torch.device, count: int, name: str) -> Case:
     stock = timm.create_model("resnet50", num_classes=10).to(device, memory_format=torch.channels_last)
     x = torch.randn(count, 3, 224, 224, device=device).contiguous(memory_format=torch.channels_last)
     ours, theirs = (partial(_step, model, x, x.is_cuda) for model in (replace_head(stock, "second_order"), stock))
-    return Case(name, ours, {"the stock model": theirs}, _finite, "what it replaces")
+    return Case(name, ours, {"the stock model": theirs}, _finite, "what it replaces", rounds=9, goal=0.9)
 
 
 def cases(device: torch.device) -> Iterator[Lazy]:
@@ -64,7 +64,9 @@ def cases(device: torch.device) -> Iterator[Lazy]:
         return Case(name, ours, dict(zip(others, theirs, strict=True)), _finite, note, **timing)
 
     count = 64 if gpu else 4
-    build = partial(beside_baseline, "ssnet", "resnet50", _infer, [(300, 400)] * count, rounds=5)
+    build = partial(
+        beside_baseline, "ssnet", "resnet50", _infer, [(300, 400)] * count, rounds=9, goal=0.8 if gpu else 0.9
+    )
     yield Lazy(f"ssnet, resnet50, {count} images of 400 x 300", build)
     name = f"Training step, resnet50 with SecondOrderPool, B={2 * count}{', bfloat16' * gpu}"
     yield Lazy(name, partial(_training_step, device, 2 * count))
@@ -78,5 +80,5 @@ def cases(device: torch.device) -> Iterator[Lazy]:
     for recipe in list_recipes():
         for label, (run, sizes) in runs.items():
             if run is _infer or recipe not in WITHOUT_GRADIENTS:
-                build = partial(beside_baseline, recipe, "resnet18", run, sizes, rounds=2, budget=0.05)
+                build = partial(beside_baseline, recipe, "resnet18", run, sizes, rounds=2, budget=0.05, goal=0)
                 yield Lazy(f"{recipe}, {label}", build)

@@ -80,9 +80,9 @@ def cases(device: torch.device) -> Iterator[Case]:
         if importlib.util.find_spec("fast_slic"):
             alternatives["fast-slic"] = on_threads(pool, functools.partial(fast_slic, count=count), arrays)
         name = f"SLIC, 32 x {size[0]} x {size[1]}, {count} segments"
-        yield Case(
-            name, functools.partial(slic, images, count), alternatives, functools.partial(as_even_in_colour, arrays)
-        )
+        agree = functools.partial(as_even_in_colour, arrays)
+        goals = {"scikit-image": 25} if images.is_cpu else {"fast-slic": 5}
+        yield Case(name, functools.partial(slic, images, count), alternatives, agree, goals=goals)
 
     images = (crops((224, 224)) / 255).to(device)
     labels = slic(images)

@@ -17,7 +17,8 @@ from ssnet_torch.training.solving import fit_to_images, outputs_for
 
 
 def _tenfold(name: str, make: Callable[[], nn.Module], images: Callable[[int], ImageSet], count: int, least: float):
-    def run(train: ImageSet, test: ImageSet, model: nn.Module) -> float:
+    def run(train: ImageSet, test: ImageSet, models: list[nn.Module]) -> float:
+        model = models.pop()
         fit_to_images(model, train, cache=False, progress=False)
         logits = outputs_for(model, test, cache=False, progress=False)
         return classification_metrics(logits, test.labels)["accuracy"]
@@ -26,12 +27,13 @@ def _tenfold(name: str, make: Callable[[], nn.Module], images: Callable[[int], I
         assert accuracy >= max(least, on_a_tenth - 0.02), (accuracy, on_a_tenth)
 
     def work(size: int) -> Callable[[], float]:
-        return partial(run, images(size), images(max(CLASSES, size // 4)), make())
+        # A row that misses its goal is run twice more, and each run needs a model that is not fitted.
+        return partial(run, images(size), images(max(CLASSES, size // 4)), [make() for _ in range(3)])
 
     # Whatever is imported or compiled at first use would otherwise count against the larger run alone.
     work(CLASSES)()
-    note = "0.091x would be eleven times the time"
-    return Case(name, work(count), {"a tenth of the images": work(count // 10)}, agree, note, rounds=0, warm_up=False)
+    tenth, note = {"a tenth of the images": work(count // 10)}, "0.091x would be eleven times the time"
+    return Case(name, work(count), tenth, agree, note, rounds=0, warm_up=False, goal=1 / 11)
 
 
 def _recipe(device: torch.device, name: str) -> Case:

@@ -80,12 +80,14 @@ def close(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> None:
         assert error(mine, other) < 1e-2
 
 
-def training_case(name: str, x: Tensor, ours: Pooling, label: str, plain: Pooling, agree: Callable = close) -> Case:
+def training_case(
+    name: str, x: Tensor, ours: Pooling, label: str, plain: Pooling, goal: float, agree: Callable = close
+) -> Case:
     # After eight compilations of one function, Dynamo would run it eagerly.
     torch.compiler.reset()
     compiled = torch.compile(lambda x: plain(x), dynamic=False)
     alternatives = {f"{label}, eager": both_ways(plain, x), f"{label}, compiled": both_ways(compiled, x)}
-    return Case(f"{name}, forward and backward, {size(x)}", both_ways(ours, x), alternatives, agree)
+    return Case(f"{name}, forward and backward, {size(x)}", both_ways(ours, x), alternatives, agree, goal=goal)
 
 
 def size(x: Tensor) -> str:
@@ -109,8 +111,10 @@ def sqrt_case(x: Tensor, iterations: int, *, same_accuracy: bool) -> Case:
         assert error(mine[0][:2], exact) <= error(other[0][:2], exact) < 0.5
 
     plain = partial(plain_sqrt, iterations=steps)
-    name = f"square root, {iterations} steps (error {reached:.0e})"
-    return training_case(name, x, ours, f"{steps} plain steps", plain, agree)
+    name = f"Square root, {iterations} steps (error {reached:.0e})"
+    return training_case(
+        name, x, ours, f"{steps} plain steps", plain, 10 if x.is_cpu and x.shape[1] <= 49 else 2, agree
+    )
 
 
 def log_cases(x: Tensor, eps: float = 1e-2) -> Iterator[Case]:
@@ -123,13 +127,15 @@ def log_cases(x: Tensor, eps: float = 1e-2) -> Iterator[Case]:
     others = {label: partial(dense_log, eps=eps, logm=logm) for label, logm in logs.items()}
     for passes, work in {"forward": partial, "forward and backward": both_ways}.items():
         alternatives = {label: work(other, x) for label, other in others.items()}
-        yield Case(f"matrix log, {passes}, {size(x)}", work(ours, x), alternatives, close)
+        yield Case(f"Matrix log, {passes}, {size(x)}", work(ours, x), alternatives, close, goal=20 if x.is_cpu else 10)
 
 
 def cases(device: torch.device) -> Iterator[Case]:
     for shape in [(8, 80, 1000), (32, 49, 256), (3, 500, 130)]:
         x = torch.randn(shape, device=device)
-        yield training_case("second-order max", x, second_order_max, "broadcast and amax", broadcast_max)
+        yield training_case(
+            "Second-order max", x, second_order_max, "broadcast and amax", broadcast_max, 25 if x.is_cpu else 5
+        )
 
     for shape in [(8, 80, 1000), (5, 37, 333)]:
         yield from log_cases(torch.randn(shape, device=device))
