@@ -15,7 +15,7 @@ from ssnet_torch.models.atomic import write_json
 from ssnet_torch.models.checkpoints import read_checkpoint
 from ssnet_torch.models.ranks import on_first_rank
 from ssnet_torch.training.checkpointing import BestCheckpoint
-from ssnet_torch.training.runs import claimed, run_folder
+from ssnet_torch.training.runs import claimed, remove_if_empty, run_folder
 from ssnet_torch.training.scoring import describe_scores, score_best
 
 _EPOCHS = 10
@@ -31,6 +31,8 @@ def main(argv: Sequence[str]) -> None:
 
         def claim() -> None:
             stack.enter_context(claimed(folder, config.ckpt_path))
+            if config.out is None:
+                stack.callback(remove_if_empty, folder)
             classes = textwrap.shorten(", ".join(data.classes), 80, placeholder=" ...")
             print(f"Fitting to {len(data.splits['train'])} images of {len(data.classes)} classes: {classes}")
             if not module.finetune and max(config.trainer.max_epochs or 0, config.trainer.max_steps) > 1:

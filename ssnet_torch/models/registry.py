@@ -3,8 +3,10 @@
 import difflib
 import inspect
 import json
-from collections.abc import Callable, Container
-from typing import Any, get_type_hints
+import logging
+from collections.abc import Callable, Container, Sequence
+from types import NoneType, UnionType
+from typing import Any, get_args, get_type_hints
 
 import torch
 from torch import nn
@@ -13,9 +15,20 @@ from ssnet_torch.models.backbones import DEFAULT_BACKBONE, create_network, netwo
 from ssnet_torch.models.model import ImageModel, Method
 from ssnet_torch.models.recipes import RECIPES
 
+logger = logging.getLogger(__name__)
+
 # A head for this many values already takes 4 GB for a thousand classes.
 MAX_DESCRIPTOR = 2**20
 _NARROWING = ("reduce_to", "out_features", "num_codewords", "levels")
+_IN_WORDS: dict[Any, str] = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    str: "a name",
+    Sequence[int]: "a list of whole numbers, written [a] or [a,b]",
+    Sequence[float]: "a list of numbers, written [a] or [a,b]",
+    dict[str, Any]: "a dict, written {name: value}",
+}
 
 
 def list_recipes() -> list[str]:
@@ -64,7 +77,7 @@ def create_model(
     build, defaults = _find(recipe), recipe_settings(recipe)
     if unknown := [name for name in settings if name not in defaults]:
         raise ValueError(f"The recipe {recipe} has no setting {unknown[0]!r}. It has {', '.join(defaults)}.")
-    settings = _typed(build, plain_settings(settings))
+    settings = _typed(build, plain_settings(settings), defaults)
     if num_classes < 0:
         raise ValueError(f"num_classes must be 0 or more, got {num_classes}.")
     # Defaults are recorded too, so that a checkpoint outlives a change to them.
@@ -74,7 +87,7 @@ def create_model(
         raise ValueError(f"{codewords:,} codewords are past the limit of {MAX_DESCRIPTOR:,}: lower num_codewords.")
     blueprint: dict[str, Any] = {"recipe": recipe, "num_classes": num_classes, "settings": settings}
     networks = []
-    if "network" in inspect.signature(build).parameters:
+    if _takes_backbone(recipe):
         backbone = getattr(build, "default_backbone", DEFAULT_BACKBONE) if backbone is None else backbone
         networks = [create_network(backbone, pretrained) if isinstance(backbone, str) else backbone]
         blueprint["backbone"] = backbone if isinstance(backbone, str) else network_name(backbone)
@@ -82,6 +95,12 @@ def create_model(
     check_width([*method.stages.values()][-1].out_features, defaults)
     like = next((tensor for network in networks for tensor in network.parameters()), torch.zeros(()))
     return ImageModel(method, num_classes, blueprint).to(like.device).eval()
+
+
+def warn_of_unused_backbone(recipe: str, backbone: str | nn.Module | None) -> None:
+    """For work on one recipe. Where several share a backbone, those that need none are meant to ignore it."""
+    if backbone is not None and not _takes_backbone(recipe):
+        logger.warning("The recipe %s uses no backbone, so the one given is ignored.", recipe)
 
 
 def check_width(width: Any, settings: Container[str]) -> None:
@@ -104,7 +123,7 @@ def plain_settings(settings: dict[str, Any]) -> dict[str, Any]:
     return json.loads(json.dumps(settings, default=plain))
 
 
-def _typed(build: Callable[..., Method], settings: dict[str, Any]) -> dict[str, Any]:
+def _typed(build: Callable[..., Method], settings: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """Settings checked against the recipe's annotations, since the text "no" would otherwise count as true."""
     if not settings:
         return settings
@@ -117,10 +136,15 @@ def _typed(build: Callable[..., Method], settings: dict[str, Any]) -> dict[str, 
         try:
             settings[name] = parser.parse_object({name: value}).as_dict()[name]
         except ArgumentError:
-            raise ValueError(
-                f"The setting {name} takes {getattr(types[name], '__name__', types[name])}, got {value!r}."
-            ) from None
+            kinds = get_args(types[name]) if isinstance(types[name], UnionType) else [types[name]]
+            wanted = " or ".join(_IN_WORDS.get(kind, str(kind)) for kind in kinds if kind is not NoneType)
+            usual = "" if defaults[name] is None else f" The default is {json.dumps(defaults[name])}."
+            raise ValueError(f"The setting {name} takes {wanted}; got {value!r}.{usual}") from None
     return settings
+
+
+def _takes_backbone(recipe: str) -> bool:
+    return "network" in inspect.signature(_find(recipe)).parameters
 
 
 def _find(recipe: str) -> Callable[..., Method]:

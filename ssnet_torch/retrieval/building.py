@@ -13,7 +13,7 @@ from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import find_unreadable, none_readable
 from ssnet_torch.models.checkpoints import Model
-from ssnet_torch.models.registry import plain_settings
+from ssnet_torch.models.registry import plain_settings, warn_of_unused_backbone
 from ssnet_torch.models.running import seeded
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
@@ -87,7 +87,9 @@ def index_images(
             if isinstance(recipe, Model):
                 model = _as_it_stands(recipe)
             else:
-                model = search_model(str(recipe or "ssnet"), copy.deepcopy(backbone), pretrained, **settings)
+                name = str(recipe or "ssnet")
+                warn_of_unused_backbone(name, backbone)
+                model = search_model(name, copy.deepcopy(backbone), pretrained, **settings)
         describer = Describer(model, DIMS if dims is None else dims, WHITEN if whiten is None else whiten)
         sample = _readable_sample(files, seed)
         with autocast(place, precision):

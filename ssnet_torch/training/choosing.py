@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from ssnet_torch.data.datasets import ImageSet
-from ssnet_torch.models.registry import create_model
+from ssnet_torch.models.registry import create_model, warn_of_unused_backbone
 from ssnet_torch.models.running import progress_heading, seeded
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.training.devices import usable_device
@@ -66,6 +66,7 @@ def choose_settings(
             raise ValueError(f"The candidates for {name} must be a list of values, such as [1,2], got {values!r}.")
     grid = [dict(zip(candidates, values, strict=True)) for values in itertools.product(*candidates.values())]
     place = usable_device(device)
+    warn_of_unused_backbone(recipe, backbone)
     trials: list[Trial] = []
     fitted: dict[str, Fittable] = {}
     for number, chosen in enumerate(grid, start=1):

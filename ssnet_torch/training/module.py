@@ -11,7 +11,7 @@ from ssnet_torch.models.checkpoints import RECORD, Model, check_same_model, rebu
 from ssnet_torch.models.fitting import fit_head, fit_stages
 from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.labelling import are_named, take_labelling
-from ssnet_torch.models.registry import create_model, plain_settings
+from ssnet_torch.models.registry import create_model, plain_settings, warn_of_unused_backbone
 from ssnet_torch.nn.backbone import Backbone
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.metrics import classification_loss, classification_metrics
@@ -102,6 +102,7 @@ class ClassifierModule(pl.LightningModule):
         if not num_classes:
             raise ValueError("Give ClassifierModule num_classes, or use an ImageDataModule, which knows them.")
         recipe, backbone, pretrained = (self.hparams[name] for name in ("recipe", "backbone", "pretrained"))
+        warn_of_unused_backbone(recipe, backbone)
         self.model = create_model(recipe, backbone, num_classes, pretrained, **(self.hparams["settings"] or {}))
         if hasattr(self.model, "backbone"):
             self.model.backbone.to(memory_format=torch.channels_last)  # type: ignore[call-overload]

@@ -14,6 +14,8 @@ from ssnet_torch.models.checkpoints import read_checkpoint
 
 logger = logging.getLogger(__name__)
 
+_LOCK = ".lock"
+
 
 def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
     """The folder for a run, which never holds another run's model. By default a new one under ``runs/``."""
@@ -34,7 +36,7 @@ def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
 def claimed(folder: Path, resumed: str | None) -> Iterator[None]:
     """Keep other runs out of the folder. The system frees the lock of one that is killed."""
     try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
+        lock = FileLock(folder / _LOCK).acquire(timeout=0)
     except Timeout:
         raise FileExistsError(f"Another run is writing to {folder}: choose another --out.") from None
     with lock:
@@ -42,6 +44,15 @@ def claimed(folder: Path, resumed: str | None) -> Iterator[None]:
         for left_by_a_kill in folder.glob(".*.partial.ckpt"):
             left_by_a_kill.unlink()
         yield
+
+
+def remove_if_empty(folder: Path) -> None:
+    """Give up a claimed folder that holds no file but its lock, so that the next run can have its name."""
+    if all(path.is_dir() or path == folder / _LOCK for path in folder.rglob("*")):
+        with contextlib.suppress(OSError):  # Windows keeps a file that is open.
+            (folder / _LOCK).unlink()
+            for path in sorted([folder, *folder.rglob("*")], reverse=True):
+                path.rmdir()
 
 
 def _check_free(folder: Path, resumed: str | None) -> None:

@@ -90,6 +90,32 @@ def test_a_folder_is_refused_while_a_run_writes_to_it_and_tidied_after_a_kill(ca
     assert sorted(path.name for path in Path("run").glob("*.ckpt")) == ["best.ckpt", "last.ckpt"]
 
 
+def test_a_run_that_wrote_nothing_leaves_its_name_to_the_next(capsys):
+    words = ["fit", "--data.root", "photos", "--model.recipe", "bow", "--trainer.devices", 1]
+    Path("mine").mkdir()
+    for out in ([], ["--out", "mine"]):
+        assert main([*words, "--model.settings.num_codewords", 5000, *out]) == 1
+        assert "Cannot learn 5000 codewords" in capsys.readouterr().err
+    assert Path("mine").is_dir()
+    assert main([*words, "--model.settings.num_codewords", 8]) == 0
+    assert list(Path("runs").glob("*/best.ckpt")) == [Path("runs/photos/best.ckpt")]
+
+
+@pytest.mark.parametrize(
+    ("command", "warnings"),
+    [
+        ("fit --data.root photos --model.recipe bow --model.settings.num_codewords 8 --model.backbone resnet18", 1),
+        ("choose photos --recipe bow --try num_codewords=[4,8] --backbone resnet18", 1),
+        ("index photos --out index --recipe bow --set num_codewords=8 --backbone resnet18", 1),
+        ("index photos --out index --recipe bow --set num_codewords=8", 0),
+        (f"evaluate photos --recipes bow,gap --folds 2 --set num_codewords=8 --no-pretrained --backbone {BACKBONE}", 0),
+    ],
+)
+def test_an_unused_backbone_gets_a_warning_unless_it_is_shared(command, warnings, caplog):
+    assert main(command.split() + ["--trainer.devices=1"] * command.startswith("fit")) == 0
+    assert caplog.text.count("bow uses no backbone") == warnings
+
+
 def test_a_model_under_the_home_folder_is_not_replaced(run, monkeypatch, capsys):
     monkeypatch.setenv("HOME", str(run.parent))
     assert main(["fit", "--data.root", "photos", f"--out=~/{run.name}", *GAP]) == 1
@@ -137,17 +163,8 @@ def test_weights_that_end_between_validations_compete(monkeypatch):
 
     losses = itertools.count(9.0, -1)
     monkeypatch.setattr("ssnet_torch.training.module.classification_metrics", falling)
-    options = [
-        "--data.val_fraction",
-        0.25,
-        "--data.batch_size",
-        3,
-        "--model.finetune",
-        "true",
-        "--trainer.max_steps",
-        2,
-    ]
-    assert main(["fit", "--data.root", "photos", *options, *GAP]) == 0
+    data = ["--data.root", "photos", "--data.val_fraction", 0.25, "--data.batch_size", 3]
+    assert main(["fit", *data, "--model.finetune", "true", "--trainer.max_steps", 2, *GAP]) == 0
     assert torch.load("runs/photos/best.ckpt")["global_step"] == 2
 
 

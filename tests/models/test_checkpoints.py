@@ -1,5 +1,6 @@
 import multiprocessing
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -35,6 +36,15 @@ def test_a_newer_format_is_refused_by_name(saved):
     torch.save(checkpoint, saved)
     with pytest.raises(ValueError, match="format version 99"):
         load(saved)
+
+
+def test_a_run_s_folder_is_answered_with_its_best_model(saved):
+    with pytest.raises(FileNotFoundError, match="No such checkpoint") as raised:
+        load(saved.parent)
+    assert "Did you mean" not in str(raised.value)
+    best = saved.rename(saved.with_name("best.ckpt"))
+    with pytest.raises(FileNotFoundError, match=re.escape(f"Did you mean {best}?")):
+        load(saved.parent)
 
 
 class MakesAFolder:
