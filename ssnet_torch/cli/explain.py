@@ -15,8 +15,8 @@ def main(argv: Sequence[str]) -> None:
     args = parser.parse_args(argv)
 
     from ssnet_torch import load, plots
-    from ssnet_torch.data.places import check_not_among
-    from ssnet_torch.models.atomic import check_writable, unused_path
+    from ssnet_torch.data.places import check_not_among, unused_path
+    from ssnet_torch.models.atomic import check_writable
 
     args.out = args.out or unused_path(Path("explanation"), ".png")
     check_writable(args.out)

@@ -20,6 +20,7 @@ _MAX_THREADS = 8
 
 T = TypeVar("T")
 
+# ImageOps.exif_transpose would have to run at full size, since converting an image can drop its tag.
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,

@@ -40,8 +40,3 @@ def own_share(images: ImageSet) -> ImageSet:
     """This rank's images, when the ranks take them in turn. None is repeated to even out the shares."""
     rank, size = rank_and_size()
     return images.subset(range(rank, len(images), size))
-
-
-def at_most(images: ImageSet, count: int, seed: int) -> ImageSet:
-    """A seeded sample of the images, in their order."""
-    return images.subset(torch.randperm(len(images), generator=torch.Generator().manual_seed(seed))[:count].sort()[0])

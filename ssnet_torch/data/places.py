@@ -1,10 +1,15 @@
 """Where results go, so that they neither replace the data nor become part of it."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from ssnet_torch.models.atomic import unused_path
+
+def unused_path(path: Path, suffix: str = "") -> Path:
+    """The first of ``PATH``, ``PATH-2`` and so on, each with the suffix, that nothing is stored under."""
+    paths = (Path(f"{path}{f'-{number}' if number > 1 else ''}{suffix}") for number in itertools.count(1))
+    return next(path for path in paths if not os.path.lexists(path))
 
 
 def new_run_folder(data: str | os.PathLike[str], suffix: str = "") -> Path:

@@ -1,7 +1,6 @@
 """Write a file so that a crash leaves either the old one or the new one, whole."""
 
 import contextlib
-import itertools
 import json
 import os
 import tempfile
@@ -45,12 +44,6 @@ def check_writable(path: str | os.PathLike[str]) -> None:
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         raise OSError(f"Cannot write {path}, because of {folder}: {error.strerror}. Choose another place.") from error
-
-
-def unused_path(path: Path, suffix: str = "") -> Path:
-    """The first of ``PATH``, ``PATH-2`` and so on, each with the suffix, that nothing is stored under."""
-    paths = (Path(f"{path}{f'-{number}' if number > 1 else ''}{suffix}") for number in itertools.count(1))
-    return next(path for path in paths if not os.path.lexists(path))
 
 
 def _target(path: str | os.PathLike[str]) -> Path:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ssnet_torch.kernels.product import product
 from ssnet_torch.models.calibration import Solution, calibrate
 from ssnet_torch.models.centred import Centred
+from ssnet_torch.models.sampling import sample_positions
 from ssnet_torch.models.spool import Spool
 
 # The largest eigenproblem that is solved; past it, the penalty comes from a subset and the rest is iterative.
@@ -35,16 +36,12 @@ def solve_ridge(x: Tensor | Spool, targets: Tensor, multilabel: bool) -> Solutio
     centred = Centred(x, targets)
     if min(x.shape) <= DIRECT_LIMIT:
         return _direct(centred, targets, multilabel).solution
-    rows = _sample(len(x), DIRECT_LIMIT)
+    rows = sample_positions(len(x), DIRECT_LIMIT)
     subset = Centred(centred.take(rows), targets)
     start = _direct(subset, targets[rows], multilabel)
     precondition = _preconditioner(subset, start, share=len(rows) / len(x))
     weight = _conjugate_gradients(centred, (targets - targets.mean(0)).T, start, precondition)
     return Solution(weight, targets.mean(0) - weight @ centred.mean, start.solution.held_out, rows)
-
-
-def _sample(count: int, size: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0))[:size].sort().values
 
 
 def _direct(x: Centred, targets: Tensor, multilabel: bool) -> _Direct:
@@ -58,7 +55,7 @@ def _direct(x: Centred, targets: Tensor, multilabel: bool) -> _Direct:
     if dual:
         rows, basis, gain, projected = torch.arange(n), vectors, values, vectors.T @ centred
     else:
-        rows, gain = _sample(n, _SCORED_VALUES // width), torch.ones_like(values)
+        rows, gain = sample_positions(n, _SCORED_VALUES // width), torch.ones_like(values)
         basis = product(x.take(rows).to(vectors), vectors)
         projected = (x.combine(centred.T) @ vectors).T
     squares, scored = basis.square(), targets[rows]

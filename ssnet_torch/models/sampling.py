@@ -1,4 +1,4 @@
-"""An even sample of the rows of a stream of images, in bounded memory."""
+"""Seeded, even samples: of positions, and of the rows of a stream of images in bounded memory."""
 
 import numpy as np
 import torch
@@ -6,6 +6,11 @@ from torch import Tensor
 
 from ssnet_torch.functional.precision import widen
 from ssnet_torch.models.ranks import gather, rank_and_size
+
+
+def sample_positions(count: int, size: int, seed: int = 0) -> Tensor:
+    """At most ``size`` of ``range(count)``, in rising order."""
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed))[:size].sort().values
 
 
 class RowSample:

@@ -1,3 +1,4 @@
+from .choosing import Trial as Trial
 from .choosing import choose_settings as choose_settings
 from .datamodule import ImageDataModule as ImageDataModule
 from .metrics import classification_metrics as classification_metrics

@@ -28,7 +28,7 @@ class Outputs:
 def run_files(
     model: nn.Module,
     paths: Sequence[Path],
-    function: Callable[[Any], Tensor] | None = None,
+    function: Callable[[Any], Tensor],
     *,
     batch_size: int = 16,
     num_workers: int | None = None,
@@ -39,7 +39,7 @@ def run_files(
     Args:
         model: It runs where its weights are.
         paths: Image files; the same on every rank.
-        function: What to call on the model's input, such as ``model.describe``. By default the model itself.
+        function: What to call on the model's input, such as the model itself or ``model.describe``.
     """
     rank, size = rank_and_size()
     # Ranks take whole batches in turn, so that each step's results follow on from each other.
@@ -51,7 +51,7 @@ def run_files(
         values = torch.empty(0)
         if good:
             with evaluating(model):
-                values = (function or model)(prepare(model, to_device_of(model, [image for _, image in good]))).cpu()
+                values = function(prepare(model, to_device_of(model, [image for _, image in good]))).cpu()
         return Outputs([path for path, _ in good], values, [cause for _, cause in batch if isinstance(cause, str)])
 
     for step in gather_steps(map(run, show_progress(loader, "Reading images", progress))):

@@ -8,12 +8,13 @@ from torch import Tensor, nn
 
 from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
-from ssnet_torch.data.loading import at_most, image_loader, own_share
+from ssnet_torch.data.loading import image_loader, own_share
 from ssnet_torch.models.fitting import fit_head, fit_stages
 from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.model import ImageModel
 from ssnet_torch.models.registry import create_model
 from ssnet_torch.models.running import evaluating, seeded, show_progress, to_device_of
+from ssnet_torch.models.sampling import sample_positions
 from ssnet_torch.models.svm import check_size
 from ssnet_torch.training.devices import usable_device
 
@@ -38,9 +39,8 @@ def fit_to_images(
     """
     if any(getattr(part, "solver", None) == "svm" for part in model.modules()):
         check_size(len(images))
-    sample, everything = (
-        image_loader(own_share(part), batch_size, num_workers) for part in (at_most(images, STAGE_IMAGES, seed), images)
-    )
+    few = images.subset(sample_positions(len(images), STAGE_IMAGES, seed))
+    sample, everything = (image_loader(own_share(part), batch_size, num_workers) for part in (few, images))
     with cached_features(model, cache):
         fit_stages(model, sample, seed=seed, progress=progress)
         return None if images.labels is None else fit_head(model, everything, progress=progress)

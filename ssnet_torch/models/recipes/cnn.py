@@ -77,7 +77,7 @@ def ssnet(
     pool = Branches(branches, weights)
     features = SalientFeatures(maps, regions, saliency_ratio, int(max(maps.scales)) if crops else None)
     stages = {"features": features, "pool": pool}
-    return Method(stages | compact(pool.out_features, out_features), partial(LinearHead, solver=head))
+    return Method(stages | sketch_stage(pool.out_features, out_features), partial(LinearHead, solver=head))
 
 
 def gap(
@@ -135,7 +135,7 @@ def drop_in(
     return Method({"features": maps, "pool": layer}, partial(LinearHead, solver=head))
 
 
-def compact(width: int, out_features: int | None) -> dict[str, nn.Module]:
+def sketch_stage(width: int, out_features: int | None) -> dict[str, nn.Module]:
     """The stage, if any, that sketches a descriptor down to ``out_features``."""
     return {} if out_features is None or out_features >= width else {"sketch": Sketch(width, out_features)}
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from ssnet_torch.models.heads import KernelHead, LinearHead
 from ssnet_torch.models.model import Method
-from ssnet_torch.models.recipes.cnn import compact
+from ssnet_torch.models.recipes.cnn import sketch_stage
 from ssnet_torch.models.recipes.encoders import create_encoder
 from ssnet_torch.nn.assignment import SoftAssignment
 from ssnet_torch.nn.channels import Channels
@@ -99,7 +99,7 @@ def ssnet_sift(
     ]
     pool = Branches(*zip(*parts, strict=True))
     stages = {"features": SalientFeatures(sift, regions), "reduce": reduce, "pool": pool}
-    return Method(stages | compact(pool.out_features, out_features), partial(LinearHead, solver=head))
+    return Method(stages | sketch_stage(pool.out_features, out_features), partial(LinearHead, solver=head))
 
 
 def scc(
