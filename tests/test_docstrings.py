@@ -1,19 +1,19 @@
-"""Every public name outside the layers has an example, which pytest runs as a doctest."""
+"""Every public name has an example, which pytest runs as a doctest."""
 
 import inspect
 
 import pytest
 
 import ssnet_torch
-from ssnet_torch import data, estimators, plots, retrieval, training
+from ssnet_torch import data, estimators, functional, nn, plots, retrieval, training
 
 PUBLIC = {
     f"{module.__name__}.{name}": getattr(module, name)
-    for module in (ssnet_torch, data, estimators, plots, retrieval, training)
-    for name in set(module.__all__) - set(ssnet_torch.nn.__all__)
+    for module in (ssnet_torch, data, estimators, functional, nn, plots, retrieval, training)
+    for name in module.__all__
 }
 # These only hold what a function returns or raises.
-RECORDS = (data.UnreadableImage, retrieval.Changes, retrieval.Match)
+RECORDS = (data.UnreadableImage, retrieval.Changes, retrieval.Match, training.Trial)
 
 
 @pytest.mark.parametrize("name", sorted(name for name in PUBLIC if not inspect.ismodule(PUBLIC[name])))

@@ -3,11 +3,8 @@ import pytest
 import torch
 from scipy.cluster.vq import vq
 
-from ssnet_torch import create_model, fit, load, save
+from ssnet_torch import create_model, fit
 from ssnet_torch.nn.cells import CellFeatures
-from tests.photos import labelled
-
-RECIPES = pytest.mark.parametrize("recipe", ["bow", "roi_bow"])
 
 
 def blobs(count, size=(40, 56)):
@@ -16,16 +13,6 @@ def blobs(count, size=(40, 56)):
 
 def fitted(recipe):
     return fit(create_model(recipe, num_codewords=12), [blobs(4)])
-
-
-@RECIPES
-def test_it_classifies_and_saves(recipe, device, tmp_path):
-    model = fit(create_model(recipe, num_classes=3, num_codewords=16).to(device), [labelled(6)])
-    images, labels = labelled(3, first=50)
-    logits = model([image.to(device) for image in images]).cpu()
-    assert torch.equal(logits.argmax(1), labels)
-    save(model, tmp_path / "model.ckpt")
-    assert torch.equal(load(tmp_path / "model.ckpt").to(device)([image.to(device) for image in images]).cpu(), logits)
 
 
 def test_a_key_point_s_cell_is_centred_on_it_and_takes_the_place_of_the_grid_s(device):
@@ -56,7 +43,7 @@ def test_an_image_with_no_key_points_is_described_by_its_grid():
     assert not descriptor[24:].any()
 
 
-@RECIPES
+@pytest.mark.parametrize("recipe", ["bow", "roi_bow"])
 def test_odd_images_and_batch_mates(recipe):
     model, image = fitted(recipe), blobs(1)[0]
     spoilt = image.clone()

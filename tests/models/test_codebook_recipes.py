@@ -4,62 +4,24 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from skimage import data
 
-from ssnet_torch import create_model, fit, load, save
+from ssnet_torch import create_model, fit, load
 from ssnet_torch.cli import main
-from tests.photos import BACKBONE, labelled, write_splits
+from tests.photos import BACKBONE, QUICK, labelled, write_splits
 from tests.reference.algorithm1 import describe, fitted_values
 
-SIFT = {"reduce_to": 8, "num_codewords": 8}
-PAPER = SIFT | {"code_width": 24, "num_segments": 9}
-CNN = PAPER | {"reduce_to": 4, "crop_size": 64, "num_segments": 4}
-SMALL = {
-    "fisher_sift": SIFT,
-    "ssnet_sift": SIFT | {"num_words": 12, "num_segments": 9},
-    "scc": SIFT,
-    "ssnet_sift_paper": PAPER,
-    "ssnet_paper": CNN,
-}
-CASES = [
-    *[(recipe, {}) for recipe in SMALL],
-    ("ssnet_sift_paper", {"encoder": "vlad", "pooling": "wsoap", "out_features": 100}),
-    ("ssnet_sift_paper", {"encoder": "llc", "saliency_ratio": 1}),
-    ("ssnet_sift_paper", {"encoder": "sparse", "pooling": "plain"}),
-    ("ssnet_paper", {"pooling": "plain"}),
-    ("scc", {"encoder": "llc", "kernel": "linear", "pooling": "max", "angle_levels": 3, "angle_coordinate": True}),
-]
+RECIPES = ["fisher_sift", "ssnet_sift", "scc", "ssnet_sift_paper", "ssnet_paper"]
 
 
-def small(recipe, num_classes=0, **settings):
-    return create_model(recipe, BACKBONE, num_classes, pretrained=False, **SMALL[recipe] | settings)
+def small(recipe, **settings):
+    return create_model(recipe, BACKBONE, pretrained=False, **QUICK[recipe] | settings)
 
 
 @pytest.fixture(scope="module")
 def photos():
     crops = data.astronaut()[:240:3, 100:400:3], data.coffee()[::5, ::7], data.chelsea()[::4, ::4]
     return [torch.from_numpy(np.ascontiguousarray(crop)).permute(2, 0, 1) / 255 for crop in crops]
-
-
-@pytest.mark.parametrize(("recipe", "settings"), CASES, ids=str)
-def test_recipe_learns_saves_and_takes_any_image(recipe, settings, tmp_path, device):
-    model = fit(small(recipe, 3, **settings).to(device), [labelled(4)])
-    images, labels = labelled(3, first=50)
-    images = [image.to(device) for image in images]
-    logits = model(images)
-    assert (logits.argmax(1).cpu() == labels).float().mean() > 0.85
-    close = {"atol": 5e-2 if device.type == "cuda" else 5e-3, "rtol": 1e-3}
-    torch.testing.assert_close(model(images[4][None]), logits[4:5], **close)
-
-    save(model, tmp_path / "model.ckpt")
-    torch.testing.assert_close(load(tmp_path / "model.ckpt").to(device)(images), logits, **close)
-
-    odd = [torch.rand(3, 1, 1), torch.rand(3, 20, 3000), torch.zeros(3, 40, 40)]
-    assert model([image.to(device) for image in odd]).isfinite().all()
-
-    F.cross_entropy(logits, labels.roll(1).to(device)).backward()
-    assert all(value.grad.isfinite().all() for value in model.parameters() if value.requires_grad)
 
 
 @pytest.mark.parametrize(("pooling", "ratio", "length"), [("wsomp", 0.8, 100), ("wsoap", 1.0, None)])
@@ -124,25 +86,12 @@ def test_unknown_choices_are_named(recipe, name):
         small(recipe, **{name: "other"})
 
 
-@pytest.mark.parametrize("recipe", SMALL)
+@pytest.mark.parametrize("recipe", RECIPES)
 def test_config_fits_its_recipe(recipe, tmp_path):
     config = Path(__file__).parents[2] / "lightning_configs" / f"{recipe}.yaml"
-    options = ["--model.backbone", BACKBONE, "--model.pretrained", "false", "--trainer.devices", 1]
-    options += [f"--model.settings.{name}={value}" for name, value in SMALL[recipe].items()]
-    assert (
-        main(
-            [
-                "fit",
-                "--config",
-                config,
-                "--data.root",
-                write_splits(tmp_path / "in"),
-                "--out",
-                tmp_path / "run",
-                *options,
-            ]
-        )
-        == 0
-    )
+    options = ["--model.pretrained", "false", "--trainer.devices", 1, "--out", tmp_path / "run"]
+    options += ["--model.backbone", BACKBONE, "--data.root", write_splits(tmp_path / "in")]
+    options += [f"--model.settings.{name}={value}" for name, value in QUICK[recipe].items()]
+    assert main(["fit", "--config", config, *options]) == 0
     assert json.loads((tmp_path / "run/metrics.json").read_text())["test_accuracy"] > 0.8
     assert load(tmp_path / "run/best.ckpt").blueprint["recipe"] == recipe

@@ -4,41 +4,50 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from ssnet_torch import create_model, fit, load, save
-from tests.photos import BACKBONE, SMALL, labelled
+from ssnet_torch import create_model, fit, list_recipes, load, save
+from tests.photos import BACKBONE, QUICK, SMALL, labelled
 
-CASES = {
-    "ssnet": ("ssnet", SMALL),
-    "ssnet_crops": ("ssnet", SMALL | {"crops": True, "scales": [32], "saliency_ratio": 0.5}),
-    "ssnet_max_svm": ("ssnet", SMALL | {"mode": "max", "head": "svm", "out_features": 64}),
-    "gap": ("gap", {"scales": [64]}),
-    "gap_matched": ("gap_matched", {"scales": [48, 64]}),
-    "dspmk": ("dspmk", {}),
-    "dspmk_scales": ("dspmk", {"scales": [1, 1.5]}),
-    "drop_in": ("drop_in", {"size": 64, "pool_settings": {"reduce_to": 8}}),
-}
+CASES = [
+    *[(recipe, {}) for recipe in list_recipes()],
+    ("ssnet", {"crops": True, "scales": [32], "saliency_ratio": 0.5}),
+    ("ssnet", {"mode": "max", "head": "svm", "out_features": 64}),
+    ("gap_matched", {"scales": [48, 64]}),
+    ("dspmk", {"scales": [1, 1.5]}),
+    ("ssnet_sift_paper", {"encoder": "vlad", "pooling": "wsoap", "out_features": 100}),
+    ("ssnet_sift_paper", {"encoder": "llc", "saliency_ratio": 1}),
+    ("ssnet_sift_paper", {"encoder": "sparse", "pooling": "plain"}),
+    ("ssnet_paper", {"pooling": "plain"}),
+    ("scc", {"encoder": "llc", "kernel": "linear", "pooling": "max", "angle_levels": 3, "angle_coordinate": True}),
+]
 
 
 def fitted(recipe, settings, num_classes=3):
     return fit(create_model(recipe, BACKBONE, num_classes, pretrained=False, **settings), [labelled(6)])
 
 
-@pytest.mark.parametrize(("recipe", "settings"), CASES.values(), ids=CASES)
-def test_recipe_learns_saves_and_trains(recipe, settings, tmp_path, device):
-    model = fit(create_model(recipe, BACKBONE, 3, pretrained=False, **settings).to(device), [labelled(6)])
+@pytest.mark.parametrize(("recipe", "changes"), CASES, ids=str)
+def test_recipe_learns_saves_takes_any_image_and_trains(recipe, changes, tmp_path, device):
+    settings = QUICK[recipe] | changes
+    count, on_cpu, on_cuda = (4, 5e-3, 5e-2) if "num_codewords" in settings else (6, 1e-3, 2e-2)
+    model = fit(create_model(recipe, BACKBONE, 3, pretrained=False, **settings).to(device), [labelled(count)])
     images, labels = labelled(3, first=50)
     images = [image.to(device) for image in images]
     logits = model(images)
     assert (logits.argmax(1).cpu() == labels).float().mean() > 0.85
-    close = {"atol": 2e-2 if device.type == "cuda" else 1e-3, "rtol": 1e-3}
+    close = {"atol": on_cuda if device.type == "cuda" else on_cpu, "rtol": 1e-3}
     torch.testing.assert_close(model(images[4][None] / 255), logits[4:5], **close)
 
     save(model, tmp_path / "model.ckpt")
-    torch.testing.assert_close(load(tmp_path / "model.ckpt").to(device)(images), logits, **close)
+    exact = {"atol": 0, "rtol": 0} if device.type == "cpu" else close
+    torch.testing.assert_close(load(tmp_path / "model.ckpt").to(device)(images), logits, **exact)
+
+    odd = [torch.rand(3, 1, 1), torch.rand(3, 50, 10_000), torch.zeros(3, 40, 40), torch.ones(3, 40, 40)]
+    assert model([image.to(device) for image in odd]).isfinite().all()
 
     F.cross_entropy(logits, labels.roll(1).to(device)).backward()
-    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
-    assert next(model.backbone.parameters()).grad.abs().max() > 0
+    assert all(value.grad.isfinite().all() for value in model.parameters() if value.requires_grad)
+    if hasattr(model, "backbone"):
+        assert next(model.backbone.parameters()).grad.abs().max() > 0
 
 
 @pytest.mark.parametrize(
@@ -109,12 +118,6 @@ def test_any_module_that_returns_a_map_serves_as_a_backbone(tmp_path):
     torch.testing.assert_close(load(tmp_path / "own.ckpt", backbone=fresh)(images), model(images))
 
 
-@pytest.mark.parametrize("recipe", ["ssnet", "dspmk"])
-def test_odd_images_give_finite_logits(recipe):
-    odd = [torch.rand(3, 1, 1), torch.rand(3, 50, 10_000), torch.zeros(3, 40, 40), torch.ones(3, 40, 40)]
-    assert fitted(*CASES[recipe])(odd).isfinite().all()
-
-
 def test_an_unfitted_model_says_so():
     with pytest.raises(RuntimeError, match=r"ssnet_torch\.fit"):
         create_model("ssnet", BACKBONE, pretrained=False, **SMALL)(torch.rand(1, 3, 32, 32))
@@ -141,7 +144,9 @@ def test_wrong_images_are_named(images, message):
         ({"backbone": "resnet18.nope"}, "Unknown backbone"),
         ({"backbone": "torchvision/resnet19"}, "torchvision/resnet18"),
         ({"reduce": 3}, "no setting 'reduce'"),
-        ({"reduce_to": "wide"}, "reduce_to"),
+        ({"reduce_to": "wide"}, r"reduce_to takes a whole number; got 'wide'\. The default is 128\.$"),
+        ({"scales": 224}, r"scales takes a list of whole numbers, written \[a\] or \[a,b\]; got 224\.$"),
+        ({"recipe": "scc", "color_levels": "x"}, "takes a whole number or a list of whole numbers"),
         ({"backbone": nn.Conv2d(3, 2000, 32, 32), "reduce_to": 2000}, "lower reduce_to"),
     ],
 )

@@ -154,9 +154,9 @@ def test_a_run_killed_at_any_write_is_finished_by_the_next(photos, monkeypatch):
 def test_damage_is_named(name, harm, tmp_path):
     file = shutil.copytree(FIXTURES / "index_format_1", tmp_path / "index") / name
     data = file.read_bytes()
-    file.unlink() if harm == "missing" else file.write_bytes(
-        data[: len(data) // 2] if harm == "halved" else bytes(len(data))
-    )
+    file.unlink()
+    if harm != "missing":
+        file.write_bytes(data[: len(data) // 2] if harm == "halved" else bytes(len(data)))
     with pytest.raises((ValueError, FileNotFoundError), match=rf"(is damaged|no index).*{name}"):
         open_index(file.parent).search([stripes(0, 0)])
 

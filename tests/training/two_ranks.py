@@ -52,24 +52,8 @@ if __name__ == "__main__":
     ranks = ["--trainer.accelerator", "cpu", "--trainer.devices", 2]
     assert main(["fit", "--data.root", root, "--out", out / "command", *options, *ranks]) == 0
     tuning = [*options[:4], "--model.recipe", "gap", "--model.finetune", "true", "--model.backbone_lr", 0.1]
-    assert (
-        main(
-            [
-                "fit",
-                "--data.root",
-                root,
-                "--out",
-                out / "harmed",
-                "--trainer.max_steps",
-                1,
-                "--data.batch_size",
-                4,
-                *tuning,
-                *ranks,
-            ]
-        )
-        == 0
-    )
+    tuning += ["--trainer.max_steps", 1, "--data.batch_size", 4]
+    assert main(["fit", "--data.root", root, "--out", out / "harmed", *tuning, *ranks]) == 0
     shared = [out / "whole" / "epoch=2.ckpt", root / "test", "--accelerator", "cpu", "--devices", 2, "--batch-size", 3]
     assert main(["predict", *shared, "--out", out / "predictions.csv"]) == 0
     assert main(["extract", *shared, "--out", out / "descriptors.pt"]) == 0
