@@ -36,7 +36,7 @@ def recipes(data: Path) -> None:
 
 def coordinates(data: Path) -> None:
     """Coordinate coding against the spatial pyramid, by the full protocol."""
-    for settings in (GREY, GREY | {"coordinates": 0, "spatial_levels": 3}, {"opponent": False}):
+    for settings in (GREY, GREY | {"coordinates": 0, "spatial_levels": 3}):
         report(data, PROTOCOLS[data.name], "scc", **settings)
 
 
@@ -68,7 +68,6 @@ def cnn(data: Path) -> None:
     """SSNet's Table 3 on a small subset, with VGG-16 in bfloat16."""
     protocol = {"train_per_class": 20, "test_per_class": 20, "precision": "bf16-mixed"}
     report(data, protocol, "ssnet_paper", saliency_ratio=SALIENCY_RATIOS[data.name])
-    report(data, protocol, "ssnet", "vgg16.tv_in1k")
     report(data, protocol, "ssnet_paper", pooling="plain")
 
 

@@ -12,17 +12,13 @@ from scipy import io, ndimage
 from skimage import segmentation
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
-from torchvision.transforms.functional import to_tensor
 
+from ssnet_torch.data import read_image
 from ssnet_torch.functional.saliency import saliency
 from ssnet_torch.functional.slic import slic
 
 Method = Callable[[Tensor], np.ndarray]
 """From a ``(1, 3, H, W)`` image to an ``(H, W)`` map."""
-
-
-def read_image(path: Path) -> Tensor:
-    return to_tensor(Image.open(path).convert("RGB"))[None]
 
 
 def our_slic(image: Tensor, num_segments: int = 100, backend: str = "native") -> np.ndarray:
@@ -47,7 +43,7 @@ def superpixel_quality(folder: Path, method: Method) -> dict[str, float]:
     """Means over each image's human segmentations, then over images. A boundary is found within two pixels."""
     rows = []
     for path in sorted((folder / "images").glob("*.jpg")):
-        labels = method(read_image(path))
+        labels = method(read_image(path)[None] / 255)
         edges = (np.diff(labels, axis=0, append=labels[-1:]) != 0) | (np.diff(labels, append=labels[:, -1:]) != 0)
         near = ndimage.maximum_filter(edges, size=5)
         scores = []
@@ -65,7 +61,7 @@ def saliency_quality(folder: Path, method: Method) -> dict[str, float]:
     rows, curves = [], []
     for path in sorted((folder / "images").glob("*.jpg")):
         truth = np.asarray(Image.open(folder / "masks" / f"{path.stem}.png").convert("L")).ravel() > 127
-        scores = method(read_image(path)).ravel()
+        scores = method(read_image(path)[None] / 255).ravel()
         scores = (scores - scores.min()) / np.ptp(scores)
         levels = (scores * 255).round().astype(int)
         inside, outside = np.bincount(levels[truth], minlength=256), np.bincount(levels[~truth], minlength=256)

@@ -123,7 +123,8 @@ def readable(splits: dict[str, ImageSet], skip: bool = False) -> dict[str, Image
         return splits
     listing = "\n".join(lines)
     if not skip:
-        raise UnreadableImage(f"Cannot read {len(lines)} image(s). Mend them, or set skip_unreadable:\n{listing}")
+        cure = "Mend or remove them, or in fit, test and evaluate set skip_unreadable"
+        raise UnreadableImage(f"Cannot read {len(lines)} image(s). {cure}:\n{listing}")
     if lost := [split for split, images in splits.items() if len(failed[split]) == len(images)]:
         raise UnreadableImage(f"None of the {lost[0]} images can be read:\n{listing}")
     logger.warning("Skipped %d unreadable image(s):\n%s", len(lines), listing)

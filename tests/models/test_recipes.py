@@ -33,7 +33,7 @@ def test_recipe_learns_saves_takes_any_image_and_trains(recipe, changes, tmp_pat
     images, labels = labelled(3, first=50)
     images = [image.to(device) for image in images]
     logits = model(images)
-    assert (logits.argmax(1).cpu() == labels).float().mean() > 0.85
+    assert (logits.argmax(1).cpu() != labels).sum() <= (0 if recipe in ("bow", "roi_bow") else 1)
     close = {"atol": on_cuda if device.type == "cuda" else on_cpu, "rtol": 1e-3}
     torch.testing.assert_close(model(images[4][None] / 255), logits[4:5], **close)
 
