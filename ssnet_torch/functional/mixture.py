@@ -67,7 +67,8 @@ def log_densities(x: Tensor, means: Tensor, variances: Tensor, priors: Tensor) -
 class _Posteriors(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, densities: Tensor) -> Tensor:
-        shares = F.threshold(densities.softmax(-1), NEGLIGIBLE, 0.0, inplace=True)
+        # Detached, or torch 2.11 compiles the gradient of this in-place step to zero.
+        shares = F.threshold(densities.softmax(-1), NEGLIGIBLE, 0.0, inplace=True).detach()
         ctx.save_for_backward(shares)
         return shares
 

@@ -16,7 +16,8 @@ class _SignedPower(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, alpha: float) -> Tensor:
         ctx.save_for_backward(x)
         ctx.alpha = alpha
-        return x.abs().pow_(alpha).mul_(x.sign())
+        # Compiled by torch 2.11, a function whose output comes straight from an in-place step gets a zero gradient.
+        return x.abs().pow_(alpha).mul_(x.sign()).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:

@@ -25,7 +25,7 @@ class _Standardize(torch.autograd.Function):
         mean = _total(y) / count
         scale = safe_rsqrt(_total(y.square_()) / count)
         shift, factor = mean * scale, (scale / peak).clamp(max=limits.max)
-        y = y.copy_(x).mul_(factor).sub_(shift)
+        y = y.copy_(x).mul_(factor).sub_(shift).detach()  # Or torch 2.11 compiles its gradient to zero.
         ctx.save_for_backward(y, shift, factor, count)
         return y, shift, factor
 
