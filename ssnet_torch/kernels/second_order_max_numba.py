@@ -53,11 +53,20 @@ def _forward(start: int, stop: int, x: np.ndarray, best: np.ndarray, winner: np.
 
 
 @jit
+def _transpose(source: np.ndarray, out: np.ndarray) -> None:
+    # An assignment of arrays takes Numba ten seconds to compile.
+    for i in range(out.shape[0]):
+        for j in range(out.shape[1]):
+            out[i, j] = source[j, i]
+
+
+@jit
 def _backward(start: int, stop: int, grad: np.ndarray, x: np.ndarray, winner: np.ndarray, grad_x: np.ndarray) -> None:
-    width = x.shape[2]
+    _, length, width = x.shape
+    columns, sums = np.empty((width, length), x.dtype), np.empty((width, length), grad_x.dtype)
     for b in range(start, stop):
-        columns = np.ascontiguousarray(x[b].T)
-        sums = np.zeros_like(columns)
+        _transpose(x[b], columns)
+        sums.fill(0)
         for i in range(width):
             offset = i * (2 * width - i + 1) // 2
             grads, winners, later, later_sums = grad[b, offset:], winner[b, offset:], columns[i:], sums[i:]
@@ -65,7 +74,7 @@ def _backward(start: int, stop: int, grad: np.ndarray, x: np.ndarray, winner: np
                 n, upstream = np.uint32(winners[j]), grads[j]
                 later_sums[0, n] += upstream * later[j, n]
                 later_sums[j, n] += upstream * later[0, n]
-        grad_x[b] = sums.T
+        _transpose(sums, grad_x[b])
 
 
 def forward(x: Tensor, best: Tensor, winner: Tensor) -> None:
