@@ -2,6 +2,7 @@
 
 import numpy as np
 from torch import Tensor
+from torch.profiler import record_function
 
 from ssnet_torch.kernels.threads import jit, parallel_for
 
@@ -24,5 +25,6 @@ def _measure(start: int, stop: int, queries: np.ndarray, rows: np.ndarray, out: 
 def squared_distances(queries: Tensor, rows: Tensor) -> Tensor:
     """``(Q, n)``, from ``(Q, F)`` and ``(n, F)`` on the CPU, both float32 or both float64."""
     out = rows.new_empty(len(queries), len(rows))
-    parallel_for(_measure, len(rows), queries, rows, out)
+    with record_function("ssnet_torch::squared_distances"):
+        parallel_for(_measure, len(rows), queries, rows, out)
     return out

@@ -50,6 +50,7 @@ def sparse_statistics(
     return counts.sum(1), sums.contiguous(), likelihood
 
 
+@torch.library.custom_op("ssnet_torch::sparse_statistics_backward", mutates_args=(), device_types="cpu")
 def sparse_statistics_backward(
     grad_counts: Tensor,
     grad_sums: Tensor,
