@@ -10,7 +10,7 @@ from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.mixture import lift
 from ssnet_torch.functional.precision import full_precision, widen
 from ssnet_torch.functional.products import matmul
-from ssnet_torch.kernels.nearest import linear_form, nearest
+from ssnet_torch.kernels.nearest import nearest, nearest_form
 
 
 def check_neighbors(neighbors: int, num_codewords: int) -> None:
@@ -89,5 +89,5 @@ def soft_assign(
 
 def soft_form(codebook: Tensor, sigma: float | Tensor) -> tuple[Tensor, Tensor]:
     """Soft assignments are the softmax of ``cat([x - center, 1]) @ weight.T``."""
-    center, weight, bias = linear_form(codebook)
+    center, weight, bias = nearest_form(codebook)
     return center, torch.cat([weight, bias[:, None]], dim=1) / widen(sigma) ** 2

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 
-def linear_form(codebook: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def nearest_form(codebook: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Nearer codewords score higher in ``(x - center) @ weight.T + bias``. Centring keeps a large offset harmless."""
     center = codebook.detach().mean(0)
     weight = codebook - center
@@ -13,7 +13,7 @@ def linear_form(codebook: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def nearest_in_torch(x: Tensor, codebook: Tensor, count: int) -> Tensor:
     """``(M, count)`` indices into a ``(K, C)`` codebook for ``(M, C)`` rows, nearest first."""
-    center, weight, bias = linear_form(codebook)
+    center, weight, bias = nearest_form(codebook)
     chunks = x.split(max(1, 2**24 // len(codebook)))
     return torch.cat([torch.addmm(bias, chunk - center, weight.T).topk(count).indices for chunk in chunks])
 
@@ -29,7 +29,7 @@ def _(x: Tensor, codebook: Tensor, count: int) -> Tensor:
     from ssnet_torch.kernels.threads import parallel_for
 
     out = torch.empty(len(x), count, dtype=torch.int64)
-    parallel_for(best_scores, len(x), x, *linear_form(codebook.detach()), out)
+    parallel_for(best_scores, len(x), x, *nearest_form(codebook.detach()), out)
     return out
 
 
