@@ -76,6 +76,8 @@ def precise_rows(x: Tensor, mask: Tensor | None) -> Tensor:
 
 
 def _check(codes: Tensor, xy: Tensor, lambda1: float, lambda2: float, sigma: float) -> None:
+    if codes.shape[-1] == 0:
+        raise ValueError(f"Expected codes with at least one channel, got shape {tuple(codes.shape)}.")
     if xy.shape != (*codes.shape[:-1], 2):
         raise ValueError(f"Expected xy of shape {(*codes.shape[:-1], 2)}, got {tuple(xy.shape)}.")
     if lambda1 < 0 or lambda2 < 0 or sigma <= 0:

@@ -127,6 +127,8 @@ def test_bad_input_is_named():
         gmp_weights(codes, xy, region + 2, 2, **SETTINGS)
     with pytest.raises(ValueError, match="xy of shape"):
         gmp_weights(codes, xy[:1], region, 8, **SETTINGS)
+    with pytest.raises(ValueError, match="at least one channel"):
+        gmp_weights(codes[..., :0], xy, region, 8, **SETTINGS)
     with pytest.raises(ValueError, match="lambda1 >= 0"):
         gmp_weights(codes, xy, region, 8, lambda1=-1.0, lambda2=0.0)
     with pytest.raises(ValueError, match="bool mask"):
