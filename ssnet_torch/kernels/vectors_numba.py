@@ -158,6 +158,16 @@ _times_power_of_two = _lanewise(_scaled)
 
 
 @intrinsic
+def if_larger(typing: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
+    """Choose between two vectors' lanes, bit for bit."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *args[:2]), *args[2:])
+
+    return then(a, b, then, otherwise), generate
+
+
+@intrinsic
 def lowest_bit(typing: Any, bits: Any) -> Any:
     return types.int64(types.int64), lambda context, builder, _, args: builder.cttz(args[0], cgutils.true_bit)
 
