@@ -9,10 +9,14 @@ from torch import Tensor
 
 from ssnet_torch.functional.masks import masked, nan_unless_finite
 from ssnet_torch.functional.normalize import l1_normalize
+from ssnet_torch.functional.products import matmul
 from ssnet_torch.functional.regions import pool_regions, region_sizes
 
 Partitions = Sequence[tuple[Tensor, int]]
 """Pairs of ``(B, N)`` int64 regions, with -1 for rows left out, and the number of regions."""
+
+# Up to so many regions, one product is quicker than a pass over the rows for each partition.
+_FEW_REGIONS = 64
 
 
 def whole_images(x: Tensor, mask: Tensor | None) -> Partitions:
@@ -30,9 +34,18 @@ def joined_sizes(partitions: Partitions) -> Tensor:
     return torch.cat([region_sizes(region, count) for region, count in partitions], dim=1)
 
 
+def memberships(partitions: Partitions, dtype: torch.dtype) -> Tensor:
+    """``(B, R, N)``: one where a region holds a row and else zero, with partitions joined along R."""
+    parts = [region[:, None] == torch.arange(count, device=region.device)[:, None] for region, count in partitions]
+    return torch.cat(parts, dim=1).to(dtype)
+
+
 def pool_partitions(x: Tensor, partitions: Partitions, reduce: Literal["sum", "mean", "max"]) -> Tensor:
     """``(B, R, C)``: :func:`pool_regions` of ``(B, N, C)`` rows, with partitions joined along R."""
-    return torch.cat([pool_regions(x, region, count, reduce=reduce) for region, count in partitions], dim=1)
+    if reduce == "max" or len(partitions) == 1 or sum(count for _, count in partitions) > _FEW_REGIONS:
+        return torch.cat([pool_regions(x, region, count, reduce=reduce) for region, count in partitions], dim=1)
+    sums = matmul(memberships(partitions, x.dtype), masked(x, covered(partitions)))
+    return sums / joined_sizes(partitions).clamp(min=1)[..., None] if reduce == "mean" else sums
 
 
 def expand_codes(index: Tensor, values: Tensor, num_codewords: int, mask: Tensor | None = None) -> Tensor:

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.codes import Partitions, covered
+from ssnet_torch.functional.codes import Partitions, covered, memberships
 from ssnet_torch.functional.masks import eager_on_cpu
 from ssnet_torch.functional.mixture import NEGLIGIBLE, lift, linear_form, posteriors
 from ssnet_torch.functional.precision import full_precision
@@ -38,7 +38,7 @@ def region_moments(shares: Tensor, lifted: Tensor, partitions: Partitions) -> Te
     if len(partitions) == 1 and partitions[0][1] == 1:
         return matmul(shares.mT, lifted)[:, None]
     # A product, unlike a selection, carries one row's NaN to all of the image's regions.
-    members = [(region == label)[..., None].to(shares.dtype) for region, count in partitions for label in range(count)]
+    members = memberships(partitions, shares.dtype)[..., None].unbind(1)
     return torch.stack([matmul((shares * member).mT, lifted) for member in members], dim=1)
 
 
