@@ -111,8 +111,8 @@ def second_order_log(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Te
     """
     triangles = second_order_log1p(x, mask, eps=eps)
     index = torch.arange(x.shape[2], device=x.device)
-    diagonal = index * (2 * x.shape[2] - index + 1) // 2
-    return triangles.index_add_(1, diagonal, triangles.new_full((x.shape[0], x.shape[2]), math.log(eps)))
+    diagonal = (index * (2 * x.shape[2] - index + 1) // 2).expand(x.shape[0], -1)
+    return triangles.scatter_add_(1, diagonal, triangles.new_full(diagonal.shape, math.log(eps)))
 
 
 @full_precision
