@@ -39,20 +39,25 @@ TERMS: dict[str, Callable[..., int]] = {
     "block_product": lambda out, terms, rows, columns, weight, _: terms.numel() * weight.shape[2],
     "transposed_block_product": lambda out, terms, rows, columns, other, _: terms.numel() * other.shape[1],
     "sampled_block_product": lambda out, other, *_: out.numel() * other.shape[1],
+    "outer_max": lambda out, x: out[0].numel() * x.shape[1],
     "pair_sums": lambda out, a, b, chi2: a.numel() * len(b),
     "pair_sums_backward": lambda out, grad, a, b, chi2: a.numel() * len(b),
 }
 
 
-def _fastest(work: Callable[[], Any], device: torch.device) -> float:
-    return min(timed(work, device)[1] for _ in range(10))
+def _fastest(work: Callable[[], Any], device: torch.device, budget: float = 0) -> float:
+    """Of ten calls, or as many as fill the budget: a shared machine can be slow for seconds at a time."""
+    times: list[float] = []
+    while len(times) < 10 or sum(times) < budget:
+        times.append(timed(work, device)[1])
+    return min(times)
 
 
 @functools.cache
 def multiply_rate(dtype: torch.dtype, device: torch.device) -> float:
     """The most multiply-adds a second that a large product reaches."""
     x = torch.randn(2 * (1536 if device.type == "cpu" else 6144,), device=device).to(dtype)
-    return len(x) ** 3 / _fastest(lambda: product(x, x), device)
+    return len(x) ** 3 / _fastest(lambda: product(x, x), device, budget=3)
 
 
 @numba.njit(nogil=True, fastmath={"reassoc"}, error_model="numpy")
@@ -68,7 +73,7 @@ def _divide(start: int, stop: int, x: np.ndarray, out: np.ndarray) -> None:
 def division_rate() -> float:
     """The CPU's float32 divisions a second."""
     x, out = 1 + torch.rand(4096), torch.empty(20_000 * torch.get_num_threads())
-    return len(x) * len(out) / _fastest(lambda: parallel_for(_divide, len(out), x, out), x.device)
+    return len(x) * len(out) / _fastest(lambda: parallel_for(_divide, len(out), x, out), x.device, budget=3)
 
 
 def reading_time(size: int, device: torch.device) -> float:
@@ -77,9 +82,22 @@ def reading_time(size: int, device: torch.device) -> float:
     return _fastest(x.sum, device) * size / x.nbytes
 
 
-def _sizes(values: Any) -> dict[StorageWeakRef, int]:
-    tensors = [x for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
-    return {StorageWeakRef(x.untyped_storage()): min(x.nbytes, x.untyped_storage().nbytes()) for x in tensors}
+def _spans(values: Any) -> set[tuple[StorageWeakRef, int, int]]:
+    """Each tensor's storage, and its first and last byte there if its entries lay side by side."""
+    tensors = [(x, x.storage_offset() * x.itemsize) for x in tree_leaves(values) if isinstance(x, torch.Tensor)]
+    return {
+        (StorageWeakRef(x.untyped_storage()), start, min(start + x.nbytes, x.untyped_storage().nbytes()))
+        for x, start in tensors
+    }
+
+
+def _size(spans: set[tuple[StorageWeakRef, int, int]]) -> int:
+    """The bytes that they cover, each counted once."""
+    size, reached = 0, collections.Counter()
+    for storage, start, stop in sorted(spans, key=lambda span: span[1]):
+        size += max(0, stop - max(start, reached[storage]))
+        reached[storage] = max(stop, reached[storage])
+    return size
 
 
 class _Counting(TorchDispatchMode):
@@ -87,14 +105,14 @@ class _Counting(TorchDispatchMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.operators, self.terms, self.read, self.made = 0, collections.Counter(), {}, set()
+        self.operators, self.terms, self.read, self.made = 0, collections.Counter(), set(), set()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result, name = operator(*args, **(kwargs or {})), operator.overloadpacket.__name__
         if not operator.is_view:
             self.operators += 1
-            self.read |= {storage: size for storage, size in _sizes(args).items() if storage not in self.made}
-            self.made |= _sizes(result).keys()
+            self.read |= {span for span in _spans(args) if span[0] not in self.made}
+            self.made |= {span[0] for span in _spans(result)}
         if name in TERMS:
             divides = name.startswith("pair_sums") and args[-1] and args[0].is_cpu
             self.terms["divisions" if divides else args[0].dtype] += TERMS[name](result, *args)
@@ -117,7 +135,7 @@ def profile(work: Callable[[], Any], seconds: float, device: torch.device) -> di
 def least_time(work: Callable[[], Any], device: torch.device) -> tuple[float, int]:
     """The seconds that its arithmetic takes at the best rates, or its inputs and results to read, and its operators."""
     with _Counting() as counts:
-        results = _sizes(work())
+        results = _spans(work())
     rates = {kind: division_rate() if kind == "divisions" else multiply_rate(kind, device) for kind in counts.terms}
-    size = sum(counts.read.values()) + sum(results[storage] for storage in counts.made & results.keys())
+    size = _size(counts.read) + _size({span for span in results if span[0] in counts.made})
     return max(sum(counts.terms[kind] / rates[kind] for kind in rates), reading_time(size, device)), counts.operators

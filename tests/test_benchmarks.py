@@ -48,3 +48,10 @@ def test_a_missed_goal_gets_a_profile_and_a_bound(monkeypatch):
     assert [cells[name] for name in SHORTFALL_COLUMNS[1:6]] == ["peer", "4.0x", "5.0x", "40x", "2"]
     assert "%" in cells["Profile"]
     assert shortfall(case, timings | {"peer": Timing(0, 5.0, 0)}, CPU) is None
+
+
+def test_the_bound_reads_each_byte_of_the_input_once(monkeypatch):
+    monkeypatch.setattr(limits, "reading_time", lambda size, _: size)
+    x = torch.ones(100)
+    seconds, _ = limits.least_time(lambda: x[:40].sum() + x[30:70].sum() + x[35:50].sum(), CPU)
+    assert seconds == 4 * (70 + 1)

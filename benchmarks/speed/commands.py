@@ -10,7 +10,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cache, partial
 from pathlib import Path
 from unittest import mock
@@ -137,7 +137,11 @@ def cases(device: torch.device) -> Iterator[Lazy]:
         for words in ["--help"], ["extract", "--help"], ["fit", "--help"]:
             name = f"ssnet {' '.join(words)}, in a new process"
             yield Lazy(name, partial(fresh, ours=partial(_in_a_new_process, *words)))
-        yield Lazy(
-            "ssnet extract, resnet18 at 96 px, {} JPEGs of {} x {}, in a new process".format(*small),
-            lambda name: fresh(name, partial(space.run, "extract", space.values("extract", "ssnet", small), True)),
-        )
+
+        def extract(run: Callable, name: str) -> Case:
+            return fresh(name, partial(run, "extract", space.values("extract", "ssnet", small), True))
+
+        name = "ssnet extract, resnet18 at 96 px, {} JPEGs of {} x {}, in a new process".format(*small)
+        yield Lazy(name, partial(extract, space.run))
+        uncompiled = mock.patch.dict(os.environ, NUMBA_CACHE_DIR=str(space.new()))(space.run)
+        yield Lazy(f"{name} that compiles its kernels", partial(extract, uncompiled))
