@@ -14,6 +14,8 @@ from ssnet_torch.nn.slic import SLIC
 
 Features = LocalFeatures | list[LocalFeatures]
 _CROP_SOURCE_SIDE = 448
+# Rounding gives a plain image scores of about 1e-4. A region that is one 8-bit level off scores over 0.1.
+_PLAIN = 0.01
 
 
 class Superpixels(nn.Module):
@@ -55,7 +57,7 @@ class Superpixels(nn.Module):
         scores = self.saliency(images, labels)
         # In a plain image, nothing is less salient than the rest.
         top = scores.amax(1, keepdim=True)
-        return labels, torch.where(top < 1e-6, 1, scores / top)
+        return labels, torch.where(top < _PLAIN, 1, scores / top)
 
     def _grid(self, images: Tensor) -> Tensor:
         side = math.isqrt(self.num_regions)

@@ -37,8 +37,19 @@ def test_an_object_is_the_most_salient_at_any_size(device):
     assert scores.amax(1).tolist() == [1, 1]
 
 
-def test_a_plain_image_is_evenly_salient(device):
-    assert (Superpixels(9, 24)(torch.full((1, 3, 30, 30), 0.3, device=device))[1] == 1).all()
+@pytest.mark.parametrize(("regions", "size"), [(9, 24), (64, 112)])
+def test_a_plain_image_is_evenly_salient(regions, size, device):
+    shapes = [(30, 30), (1500, 2001), *torch.randint(1, 500, (20, 2)).tolist()]
+    images = [torch.rand(3, 1, 1, device=device).expand(3, *shape) for shape in shapes]
+    assert (Superpixels(regions, size)(images)[1] == 1).all()
+
+
+@pytest.mark.parametrize("ground", [0, 128, 254])
+def test_an_object_one_level_off_its_ground_is_salient(ground, device):
+    image = torch.full((1, 3, 24, 24), ground, dtype=torch.uint8, device=device)
+    image[..., 8:16, 8:16] += 1
+    scores = Superpixels(9, 24, slic=False)(image)[1]
+    assert (scores[0] > 0.5).tolist() == [cell == 4 for cell in range(9)]
 
 
 def test_a_grid_without_saliency(device):
