@@ -1,6 +1,5 @@
 """Exact nearest neighbours, a block of descriptors at a time."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -8,12 +7,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.kernels.within import maybe_within
 
 # Values in a block. The CPU's stays in its cache if there are several passes over it.
 _BLOCK_VALUES = {"cpu": 2**21, "cpu, one pass": 2**23, "cuda": 2**25}
 _QUERIES = 1024
-# With fewer, the CPU is quicker to take the differences in one pass than to take lengths and a product in two.
-_PRODUCT_QUERIES = 16
+# With fewer, the CPU is quicker to take the differences than a product.
+_PRODUCT_QUERIES = 12
+# With wider rows, the screening loop's operands leave the cache.
+_SCREENED_WIDTH = 2048
 
 
 @torch.no_grad()
@@ -44,24 +46,33 @@ def exact_search(
         raise ValueError(f"top and block_size must be at least 1, got {top} and {block_size}.")
     count, width = descriptors.shape
     skip = torch.empty(0, dtype=torch.int64) if skip is None else skip.cpu().unique()
-    way = "cpu, one pass" if _one_pass(queries) else "cpu" if queries.is_cpu else "cuda"
-    block_size = block_size or max(1, _BLOCK_VALUES[way] // max(width, 512))
     distances = queries.new_full((len(queries), min(top, count - len(skip))), torch.inf)
     rows = torch.full_like(distances, -1, dtype=torch.int64)
-    for start in range(0, count if distances.numel() else 0, block_size):
-        block = torch.as_tensor(descriptors[start : start + block_size]).to(queries)
-        numbers = torch.arange(start, start + len(block))
-        if len(gone := skip[(skip >= start) & (skip < start + block_size)]):
+    start = seen = 0
+    while start < count and distances.numel():
+        screen = _worth_screening(queries, top, seen)
+        way = "cpu, one pass" if screen or _by_differences(queries) else "cpu" if queries.is_cpu else "cuda"
+        stop = min(count, start + (block_size or max(1, _BLOCK_VALUES[way] // max(width, 512))))
+        block, numbers = torch.as_tensor(descriptors[start:stop]).to(queries), torch.arange(start, stop)
+        if len(gone := skip[(skip >= start) & (skip < stop)]):
             kept = ~torch.isin(numbers, gone)
             block, numbers = block[kept], numbers[kept]
-        for part in zip(queries.split(_QUERIES), distances.split(_QUERIES), rows.split(_QUERIES), strict=True):
-            if len(block):
-                _merge_block(*part, block, numbers.to(rows.device))
+        for some, best, best_rows in zip(*(x.split(_QUERIES) for x in (queries, distances, rows)), strict=True):
+            near = maybe_within(some, best[:, -1], block, _rounding(block)).nonzero()[:, 0] if screen else slice(None)
+            if len(numbers[near]):
+                _merge_block(some, best, best_rows, block[near], numbers[near].to(rows.device))
+        start, seen = stop, seen + len(block)
     return distances, rows
 
 
-def _one_pass(queries: Tensor) -> bool:
+def _by_differences(queries: Tensor) -> bool:
     return queries.is_cpu and len(queries) < _PRODUCT_QUERIES
+
+
+def _worth_screening(queries: Tensor, top: int, seen: int) -> bool:
+    """Whether the CPU's loop would rule out most rows: one enters a query's best with odds of ``top / seen``."""
+    suited = queries.is_cpu and queries.dtype == torch.float32 and queries.shape[1] <= _SCREENED_WIDTH
+    return suited and not _by_differences(queries) and seen >= 4 * top * min(len(queries), _QUERIES)
 
 
 def _merge_block(queries: Tensor, distances: Tensor, rows: Tensor, block: Tensor, numbers: Tensor) -> None:
@@ -86,34 +97,31 @@ def _shortlist(queries: Tensor, block: Tensor, to_beat: Tensor, top: int) -> tup
 
     A row is ruled out only if its estimate is worse by more than the error.
     """
-    for rough, own, error in _estimates(queries, block):
-        if not error.isfinite().all():
-            raise ValueError("Cannot search: the queries or the descriptors hold NaN or inf.")
-        limit = to_beat.square() - own + error
-        active = (rough.amin(1) <= limit).nonzero()[:, 0]
-        rough = rough[active]
-        near = rough <= limit[active, None]
-        # Measuring a pair exactly costs about as much as fifty pairs of a product.
-        affordable = len(queries) * len(block) / 50
-        if near.count_nonzero() > affordable and len(block) > top:
-            near &= rough <= rough.topk(top, largest=False).values[:, -1:] + 2 * error[active, None]
-        if near.count_nonzero() <= affordable:
-            break
+    rough, own, error = _estimate(queries, block)
+    if not error.isfinite().all():
+        raise ValueError("Cannot search: the queries or the descriptors hold NaN or inf.")
+    limit = to_beat.square() - own + error
+    active = (rough.amin(1) <= limit).nonzero()[:, 0]
+    rough = rough[active]
+    near = rough <= limit[active, None]
+    # Measuring a pair exactly costs about as much as fifty pairs of a product.
+    if near.count_nonzero() > len(queries) * len(block) / 50 and len(block) > top:
+        near &= rough <= rough.topk(top, largest=False).values[:, -1:] + 2 * error[active, None]
     return active, near
 
 
-def _estimates(queries: Tensor, block: Tensor) -> Iterator[tuple[Tensor, Tensor | float, Tensor]]:
-    """Ever better ``(Q, n)`` squared distances less a term for each query, with that term and a bound on the error."""
-    summing = (8 + 2 * block.shape[1] ** 0.5) * torch.finfo(block.dtype).eps
-    if _one_pass(queries):
+def _estimate(queries: Tensor, block: Tensor) -> tuple[Tensor, Tensor | float, Tensor]:
+    """``(Q, n)`` squared distances less a term for each query, with that term and a bound on the error."""
+    if _by_differences(queries):
         from ssnet_torch.kernels.distances_numba import squared_distances
 
         squares = squared_distances(queries, block)
-        yield squares, 0.0, squares.amax(1) * summing
-        return
+        return squares, 0.0, squares.amax(1) * _rounding(block)
+    # A product is fast but cancels, so its error follows the lengths and not the distances.
     own, lengths = (torch.linalg.vector_norm(x, dim=1).square() for x in (queries, block))
-    quick = block.is_cpu and torch.cpu._is_avx512_bf16_supported()
-    for dtype in [torch.bfloat16, block.dtype] if quick else [block.dtype]:
-        # A product is fast but cancels. Both factors are rounded, then their sum, then the result.
-        rough = (queries.to(dtype) @ block.to(dtype).T).to(block.dtype).mul_(-2).add_(lengths)
-        yield rough, own, (own + lengths.max()) * (1.6 * torch.finfo(dtype).eps + summing)
+    return (block @ queries.T).T.mul_(-2).add_(lengths), own, (own + lengths.max()) * _rounding(block)
+
+
+def _rounding(block: Tensor) -> float:
+    """A bound on the relative error of a sum along a row."""
+    return (10 + 2 * block.shape[1] ** 0.5) * torch.finfo(block.dtype).eps

@@ -48,6 +48,34 @@ def test_many_queries_among_close_rivals_get_the_exact_rows(offset, device):
     np.testing.assert_array_equal(found.cpu(), brute_force(offset + centres[:40], descriptors, 5)[1])
 
 
+@pytest.mark.parametrize("seed", range(10))
+def test_long_searches_by_many_queries_equal_brute_force(seed, device):
+    rng = np.random.default_rng(seed)
+    count, width, top = int(rng.integers(12, 70)), int(rng.integers(1, 90)), int(rng.integers(1, 5))
+    # Whole numbers give many exact ties, and the offset makes products cancel.
+    queries, descriptors = (torch.randint(5, (n, width)) + [0.0, 4096.0][seed % 2] for n in (count, 3001))
+    skip = rng.permutation(3001)[:300].tolist()
+    found = exact_search(queries.to(device), descriptors, top, skip=torch.tensor(skip), block_size=397)
+    expected = brute_force(queries, descriptors, top, skip)
+    np.testing.assert_allclose(found[0].cpu(), expected[0], rtol=1e-6)
+    np.testing.assert_array_equal(found[1].cpu(), expected[1])
+
+
+def test_rows_that_come_ever_so_slightly_nearer_are_found(device):
+    queries = 10 * torch.randn(20, 50)
+    steps = 1 - 1e-4 * torch.arange(30.0)
+    descriptors = (queries + steps[:, None, None] * torch.nn.functional.normalize(torch.randn(20, 50))).flatten(0, 1)
+    assert exact_search(queries.to(device), descriptors, 1, block_size=20)[1][:, 0].tolist() == list(range(580, 600))
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
+def test_a_bad_value_late_in_a_long_search_is_named(value, device):
+    descriptors = torch.randn(1000, 20)
+    descriptors[-1, -1] = value
+    with pytest.raises(ValueError, match="NaN or inf"):
+        exact_search(torch.randn(20, 20, device=device), descriptors, 1, block_size=100)
+
+
 def test_one_query_in_float64_and_strided(device):
     queries, descriptors = torch.randn(5, 1, dtype=torch.float64).T, torch.randn(5, 103, dtype=torch.float64).T
     distances, rows = exact_search(queries.to(device), descriptors, 4)

@@ -1,0 +1,33 @@
+"""The loop of :mod:`ssnet_torch.kernels.within`."""
+
+import numpy as np
+
+from ssnet_torch.kernels.scores_numba import BLOCK, best_score, center_row, pack, score_block
+from ssnet_torch.kernels.threads import jit
+from ssnet_torch.kernels.vectors_numba import aligned_zeros
+
+
+@jit
+def screen(
+    start: int,
+    stop: int,
+    x: np.ndarray,
+    center: np.ndarray,
+    weight: np.ndarray,
+    bias: np.ndarray,
+    share: float,
+    out: np.ndarray,
+) -> None:
+    """Mark the rows whose best score reaches a ``share`` of their squared distance from the centre."""
+    panels = pack(weight, bias)
+    rows, scores = aligned_zeros((BLOCK, x.shape[1]), x), aligned_zeros((BLOCK, len(bias)), x)
+    for first in range(start, stop, BLOCK):
+        size = min(BLOCK, stop - first)
+        for i in range(size):
+            center_row(rows, i, x, first + i, center)
+        score_block(rows, size, panels, scores)
+        for i in range(size):
+            length = np.float32(0)
+            for f in range(rows.shape[1]):
+                length += rows[i, f] * rows[i, f]
+            out[first + i] = best_score(scores, i) >= share * length or not np.isfinite(length)
