@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ssnet_torch.kernels.scores_numba import BLOCK, best_score, center_row, pack, reaching, score_block
+from ssnet_torch.kernels.scores_numba import BLOCK, best_score, pack, reaching, score_next
 from ssnet_torch.kernels.threads import jit
 from ssnet_torch.kernels.vectors_numba import aligned_zeros, lowest_bit
 
@@ -14,10 +14,7 @@ def best_scores(
     panels, lowest = pack(weight, bias), np.empty(BLOCK, np.float32)
     rows, scores = aligned_zeros((BLOCK, x.shape[1]), x), aligned_zeros((BLOCK, len(bias)), x)
     for first in range(start, stop, BLOCK):
-        size = min(BLOCK, stop - first)
-        for i in range(size):
-            center_row(rows, i, x, first + i, center)
-        score_block(rows, size, panels, scores)
+        size = score_next(x, first, stop, center, panels, rows, scores)
         # Without branches, and with the rows inside the places, the processor overlaps the rows' searches.
         for place in range(out.shape[1]):
             for i in range(size):

@@ -50,6 +50,18 @@ def score_block(rows: np.ndarray, count: int, panels: np.ndarray, scores: np.nda
 
 
 @inlined
+def score_next(
+    x: np.ndarray, first: int, stop: int, center: np.ndarray, panels: np.ndarray, rows: np.ndarray, scores: np.ndarray
+) -> int:
+    """Centre up to a block of ``x[first:stop]`` into ``rows``, score them, and return how many there were."""
+    count = min(BLOCK, stop - first)
+    for i in range(count):
+        center_row(rows, i, x, first + i, center)
+    score_block(rows, count, panels, scores)
+    return count
+
+
+@inlined
 def best_score(scores: np.ndarray, row: int) -> float:
     """The largest of a row's scores, passing over NaN."""
     best = filled(np.float32(-np.inf))

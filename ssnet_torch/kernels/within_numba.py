@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ssnet_torch.kernels.scores_numba import BLOCK, best_score, center_row, pack, score_block
+from ssnet_torch.kernels.scores_numba import BLOCK, best_score, pack, score_next
 from ssnet_torch.kernels.threads import jit
 from ssnet_torch.kernels.vectors_numba import aligned_zeros
 
@@ -22,10 +22,7 @@ def screen(
     panels = pack(weight, bias)
     rows, scores = aligned_zeros((BLOCK, x.shape[1]), x), aligned_zeros((BLOCK, len(bias)), x)
     for first in range(start, stop, BLOCK):
-        size = min(BLOCK, stop - first)
-        for i in range(size):
-            center_row(rows, i, x, first + i, center)
-        score_block(rows, size, panels, scores)
+        size = score_next(x, first, stop, center, panels, rows, scores)
         for i in range(size):
             length = np.float32(0)
             for f in range(rows.shape[1]):
