@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy import float32, ndarray
 
-from ssnet_torch.kernels.threads import jit
+from ssnet_torch.kernels.threads import finite, jit
 
 # Least-squares fit of atan(t) / (t * pi / 4) on [0, 1] in powers of t * t, highest first.
 _ATAN = np.array([0.00871151, -0.04293885, 0.10161614, -0.16867129, 0.25226931, -0.42422177, 1.27323526], float32)
@@ -67,7 +67,7 @@ def _mix(image: ndarray, weights: ndarray, plane: ndarray) -> bool:
         value = r * red[i] + g * green[i] + b * blue[i]
         out[i] = value
         total += value
-    return np.isfinite(total)
+    return finite(total)
 
 
 @jit

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ssnet_torch.kernels.scores_numba import BLOCK, best_score, pack, reaching, score_next
-from ssnet_torch.kernels.threads import jit
+from ssnet_torch.kernels.threads import finite, jit
 from ssnet_torch.kernels.vectors_numba import aligned_zeros, lowest_bit
 
 
@@ -27,5 +27,5 @@ def best_scores(
                 out[first + i, place], scores[i, np.uint64(k)] = k, np.nan
         for i in range(size):
             # The row held NaN or inf, and any distinct codewords will do.
-            for place in range(0 if np.isfinite(lowest[i]) else out.shape[1]):
+            for place in range(0 if finite(lowest[i]) else out.shape[1]):
                 out[first + i, place] = place

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import itertools
+import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -31,6 +32,12 @@ def jit(function: Callable[..., Any], **options: bool) -> Any:
 def inlined(function: Callable[..., Any]) -> Any:
     """:func:`jit` for a step that is taken for each row, where a call would cost as much as the step."""
     return jit(function, forceinline=True)
+
+
+@inlined
+def finite(x: float) -> bool:
+    """Numba's ``np.isfinite`` looks at ``x - x``, which the compiler may make zero where sums can be reordered."""
+    return abs(x) < math.inf
 
 
 def arrays(*values: Any) -> tuple[Any, ...]:

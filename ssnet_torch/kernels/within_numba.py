@@ -3,7 +3,7 @@
 import numpy as np
 
 from ssnet_torch.kernels.scores_numba import BLOCK, best_score, pack, score_next
-from ssnet_torch.kernels.threads import jit
+from ssnet_torch.kernels.threads import finite, jit
 from ssnet_torch.kernels.vectors_numba import aligned_zeros
 
 
@@ -27,4 +27,4 @@ def screen(
             length = np.float32(0)
             for f in range(rows.shape[1]):
                 length += rows[i, f] * rows[i, f]
-            out[first + i] = best_score(scores, i) >= share * length or not np.isfinite(length)
+            out[first + i] = best_score(scores, i) >= share * length or not finite(length)

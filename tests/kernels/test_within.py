@@ -17,3 +17,10 @@ def test_keeps_every_row_within_a_radius_and_none_well_outside(seed):
     kept = maybe_within(queries, torch.tensor(radii[:, 0]).float(), rows, 3e-6).numpy()
     assert kept[distances.argmin(1)].all()
     assert not kept[(distances**2 > radii**2 + 0.01).all(0)].any()
+
+
+@pytest.mark.parametrize("width", [3, 20, 64])
+def test_keeps_the_rows_that_hold_nan_or_inf(width):
+    rows = torch.full((4, width), 100.0)
+    rows[1:, -1] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    assert maybe_within(torch.randn(20, width), torch.ones(20), rows, 1e-6).tolist() == [False, True, True, True]
