@@ -19,27 +19,26 @@ def _epsilon(x: Tensor) -> float:
     return 16 * torch.finfo(x.dtype).eps
 
 
-def _identity(size: int, like: Tensor) -> Tensor:
-    return torch.eye(size, dtype=like.dtype, device=like.device)
-
-
 def lasso_by_admm(x: Tensor, dictionary: Tensor, alpha: float) -> tuple[Tensor, Tensor]:
     """``(M, T)`` weights, and their atoms, that minimise ``|x - code @ dictionary|^2 / 2 + alpha * |code|_1``.
 
-    Unused slots have the weight zero. A fixed number of over-relaxed steps needs only products and no synchronisation.
+    Unused slots have the weight zero. It takes a fixed number of over-relaxed steps, which need only products.
     """
-    rho = dictionary.square().sum(1).mean().clamp(min=torch.finfo(x.dtype).tiny)
-    system = dictionary.T @ dictionary + rho * _identity(x.shape[1], x)
-    back = torch.linalg.solve_ex(system, dictionary.T).result
-    # In units of alpha / rho the shrinkage is a constant.
-    unit = alpha / rho
+    tiny = torch.finfo(x.dtype).tiny
+    # On these axes the steps' system is diagonal, so each row can have a penalty rho of its own.
+    spread, axes = torch.linalg.eigh((dictionary.T @ dictionary).nan_to_num(0, 0, 0))
+    atoms, square = dictionary @ axes, dictionary.square().sum(1).mean().clamp(min=tiny)
     indices, values = [], []
-    for chunk in (x / unit).split(max(1, 2**24 // len(dictionary))):
-        state = chunk.new_zeros(len(chunk), len(dictionary))
+    for chunk in x.split(max(1, 2**24 // len(dictionary))):
+        # The steps converge quickest with rho in proportion to alpha, as a share of the value that leaves no code.
+        rho = 10 * square * (alpha / (chunk.norm(dim=1, keepdim=True) * square.sqrt())).clamp(max=1)
+        # In units of alpha / rho the shrinkage is a constant.
+        unit, inverse = alpha / rho, 1 / (spread.clamp(min=0) + rho)
+        target, state = chunk @ axes / unit, chunk.new_zeros(len(chunk), len(dictionary))
         for _ in range(_STEPS):
             dual = state.clamp(-1, 1)
-            residual = torch.addmm(chunk, state.sub(dual, alpha=2), dictionary, alpha=-1)
-            state.sub_(dual, alpha=1.8).addmm_(residual, back, alpha=1.8)
+            residual = torch.addmm(target, state.sub(dual, alpha=2), atoms, alpha=-1)
+            state.sub_(dual, alpha=1.8).addmm_(residual.mul_(inverse), atoms.T, alpha=1.8)
         codes = F.softshrink(state, 1) * unit
         indices.append(codes.abs().topk(_slots(dictionary)).indices)
         values.append(codes.gather(1, indices[-1]))

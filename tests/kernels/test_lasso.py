@@ -15,6 +15,15 @@ def test_the_iteration_for_other_devices_reaches_scikit_learns_objective(device,
     assert objective(x, atoms, codes, alpha).sum() < 1.01 * best.sum()
 
 
+def test_the_iteration_solves_rows_of_very_different_lengths_together(device):
+    lengths = torch.tensor([0.0, 0.1, 1, 10, 100]).repeat_interleave(10)[:, None]
+    x, atoms = lengths * F.normalize(torch.randn(50, 17)), F.normalize(torch.randn(150, 17))
+    values, index = lasso_by_admm(x.to(device), atoms.to(device), 0.15)
+    codes = torch.zeros(50, 150).scatter_add(1, index.cpu(), values.cpu())
+    best = objective(x, atoms, scikit_learn_codes(x, atoms, 0.15), 0.15)
+    assert (objective(x, atoms, codes, 0.15).view(5, 10).sum(1) <= 1.02 * best.view(5, 10).sum(1)).all()
+
+
 @pytest.mark.parametrize(("size", "width"), [(5, 20), (70, 6), (150, 17)])
 def test_the_backward_for_other_devices_agrees_with_the_cpus(device, size, width):
     """The contract's gradcheck vouches for the CPU's."""
