@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.kernels.product import product
 from ssnet_torch.kernels.within import maybe_within
 
 # Values in a block. The CPU's stays in its cache if there are several passes over it.
@@ -59,8 +60,8 @@ def exact_search(
             block, numbers = block[kept], numbers[kept]
         for some, best, best_rows in zip(*(x.split(_QUERIES) for x in (queries, distances, rows)), strict=True):
             near = maybe_within(some, best[:, -1], block, _rounding(block)).nonzero()[:, 0] if screen else slice(None)
-            if len(numbers[near]):
-                _merge_block(some, best, best_rows, block[near], numbers[near].to(rows.device))
+            if len(candidates := numbers[near]):
+                _merge_block(some, best, best_rows, block[near], candidates.to(rows.device))
         start, seen = stop, seen + len(block)
     return distances, rows
 
@@ -119,7 +120,7 @@ def _estimate(queries: Tensor, block: Tensor) -> tuple[Tensor, Tensor | float, T
         return squares, 0.0, squares.amax(1) * _rounding(block)
     # A product is fast but cancels, so its error follows the lengths and not the distances.
     own, lengths = (torch.linalg.vector_norm(x, dim=1).square() for x in (queries, block))
-    return (block @ queries.T).T.mul_(-2).add_(lengths), own, (own + lengths.max()) * _rounding(block)
+    return product(block, queries.T).T.mul_(-2).add_(lengths), own, (own + lengths.max()) * _rounding(block)
 
 
 def _rounding(block: Tensor) -> float:
