@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from ssnet_torch.data import ImageSet, open_data, split_per_class
-from ssnet_torch.models.heads import LinearHead, solve_head
-from ssnet_torch.training.devices import autocast, default_device
-from ssnet_torch.training.metrics import classification_metrics
-from ssnet_torch.training.solving import outputs_for, solved_model
+from ssnet_torch.evaluation.metrics import classification_metrics
+from ssnet_torch.models.fitting.solving import outputs_for, solved_model
+from ssnet_torch.models.heads.layers import LinearHead, solve_head
+from ssnet_torch.runtime.devices import autocast, default_device
 
 SWITCHES: list[dict[str, Any]] = [
     {},

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from benchmarks.timing import peak_memory
 from ssnet_torch import load
 from ssnet_torch.cli import main as ssnet
-from ssnet_torch.training.devices import default_device
+from ssnet_torch.runtime.devices import default_device
 
 CONFIGS = {
     "finetune_gap": [],

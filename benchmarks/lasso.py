@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from ssnet_torch.kernels.lasso import lasso, lasso_by_admm
-from tests.functional.test_sparse_code import objective
+from tests.functional.codebooks.test_sparse_code import objective
 
 # Atoms, channels, and a shift that makes the atoms alike.
 SHAPES = [(70, 6, 0), (150, 17, 2), (500, 32, 0), (1000, 128, 1), (20, 40, 0), (64, 64, 1)]

@@ -14,8 +14,8 @@ from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
 from ssnet_torch.data import read_image
-from ssnet_torch.functional.saliency import saliency
-from ssnet_torch.functional.slic import slic
+from ssnet_torch.functional.regions.saliency import saliency
+from ssnet_torch.functional.regions.slic import slic
 
 Method = Callable[[Tensor], np.ndarray]
 """From a ``(1, 3, H, W)`` image to an ``(H, W)`` map."""

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssnet_torch.data import ImageSet
-from ssnet_torch.functional.normalize import l2_normalize
+from ssnet_torch.functional.core.normalize import l2_normalize
 
 # That of the default recipe's descriptors, and Food-101's number of classes.
 WIDTH, CLASSES = 35_986, 101

@@ -1,14 +1,15 @@
 from . import data as data
 from . import estimators as estimators
+from . import evaluation as evaluation
 from . import functional as functional
 from . import nn as nn
 from . import plots as plots
 from . import retrieval as retrieval
 from . import training as training
-from .functional.features import LocalFeatures as LocalFeatures
+from .functional.core.local_features import LocalFeatures as LocalFeatures
 from .models.checkpoints import load as load
 from .models.checkpoints import save as save
-from .models.fitting import fit as fit
+from .models.fitting.driver import fit as fit
 from .models.registry import create_model as create_model
 from .models.registry import list_recipes as list_recipes
 from .models.registry import recipe_settings as recipe_settings

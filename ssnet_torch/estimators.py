@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import readable
-from ssnet_torch.training.predictions import probabilities
-from ssnet_torch.training.solving import outputs_for, solved_model
+from ssnet_torch.models.fitting.solving import outputs_for, solved_model
+from ssnet_torch.models.labels import probabilities
 
 __all__ = ["ImageClassifier", "ImageEncoder"]
 

@@ -8,7 +8,7 @@ import torch
 
 from ssnet_torch import fit, load, nn
 from ssnet_torch.cli import main
-from ssnet_torch.models.heads import LinearHead
+from ssnet_torch.models.heads.layers import LinearHead
 from ssnet_torch.models.model import Method
 from ssnet_torch.models.recipes import RECIPES
 from tests.photos import BACKBONE, CLASSES, write_classes

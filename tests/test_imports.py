@@ -7,8 +7,8 @@ from pathlib import Path
 import ssnet_torch
 
 PACKAGE = Path(ssnet_torch.__file__).parent
-ORDER = ["kernels", "functional", "nn", "models", "data", "training", "plots", "retrieval", "estimators", "cli"]
-LEVEL = {part: level for level, part in enumerate([*ORDER, "__main__"])}
+ORDER = ["runtime", "kernels", "functional", "nn", "data", "models", "evaluation", "training", "plots", "retrieval"]
+LEVEL = {part: level for level, part in enumerate([*ORDER, "estimators", "cli", "__main__"])}
 
 
 def imported_names(path):
@@ -42,5 +42,5 @@ def test_no_files_import_each_other():
 def test_layers_load_no_heavy_library():
     script = "import sys, ssnet_torch.functional, ssnet_torch.nn; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert "ssnet_torch.nn.ssnet" in loaded
+    assert "ssnet_torch.nn.regions.ssnet" in loaded
     assert not {"pytorch_lightning", "timm", "sklearn", "matplotlib", "numba", "kornia"} & set(loaded)

@@ -9,9 +9,9 @@ from torch import nn
 
 from ssnet_torch import create_model, fit, list_recipes, plots, save
 from ssnet_torch.cli import main
+from ssnet_torch.evaluation.results import Result
 from ssnet_torch.models.evidence import region_evidence
 from ssnet_torch.plots.text import legible
-from ssnet_torch.training.results import Result
 from tests.photos import BACKBONE, QUICK, SMALL, labelled, stripes, write_classes
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Glyph|layout)")

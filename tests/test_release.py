@@ -1,4 +1,4 @@
-"""What the release stored still gives the outputs that it gave then, and its public names still take their arguments."""
+"""What the release stored still gives the same outputs, and its public names still take their arguments."""
 
 import inspect
 import json

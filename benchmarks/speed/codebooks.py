@@ -10,13 +10,13 @@ from sklearn import cluster, decomposition, mixture
 from torch.testing import assert_close
 
 from benchmarks.timing import Case
-from ssnet_torch.functional.dense_sift import dense_sift
-from ssnet_torch.functional.fisher import fisher_vector
-from ssnet_torch.functional.sparse_code import sparse_code
-from ssnet_torch.nn.dictionary import Dictionary
-from ssnet_torch.nn.gmm import GaussianMixture
-from ssnet_torch.nn.kmeans import KMeans
-from ssnet_torch.nn.pca import PCA
+from ssnet_torch.functional.codebooks.fisher import fisher_vector
+from ssnet_torch.functional.codebooks.sparse_code import sparse_code
+from ssnet_torch.functional.features.dense_sift import dense_sift
+from ssnet_torch.nn.codebooks.dictionary import Dictionary
+from ssnet_torch.nn.codebooks.gmm import GaussianMixture
+from ssnet_torch.nn.codebooks.kmeans import KMeans
+from ssnet_torch.nn.features.pca import PCA
 from tests.reference import vlfeat_encoders
 
 

@@ -11,8 +11,8 @@ from kornia.color import rgb_to_grayscale
 from kornia.feature import DenseSIFTDescriptor
 
 from benchmarks.timing import Case
-from ssnet_torch.functional.dense_sift import dense_sift
-from ssnet_torch.functional.images import resize
+from ssnet_torch.functional.features.dense_sift import dense_sift
+from ssnet_torch.functional.features.images import resize
 from ssnet_torch.kernels.dense_sift import grid_length
 from tests.reference.vlfeat_sift import LIBRARY, VLFeatSIFT
 

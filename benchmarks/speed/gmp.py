@@ -5,7 +5,7 @@ import functools
 import torch
 
 from benchmarks.timing import Case
-from ssnet_torch.functional.gmp import gmp_weights
+from ssnet_torch.functional.regions.gmp import gmp_weights
 
 LAMBDA1, LAMBDA2 = 1.0, 0.1
 

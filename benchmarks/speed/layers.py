@@ -14,8 +14,8 @@ from benchmarks import plain
 from benchmarks.synthetic import photos
 from benchmarks.timing import Case, Lazy
 from ssnet_torch import fit, nn
-from ssnet_torch.functional.features import flatten_maps
-from ssnet_torch.functional.regions import pool_regions, quantize
+from ssnet_torch.functional.core.local_features import flatten_maps
+from ssnet_torch.functional.regions.pooling import pool_regions, quantize
 
 
 def _decaying(*shape: int, axis: int) -> Tensor:

@@ -6,7 +6,7 @@ import torch
 from sklearn.metrics import pairwise
 
 from benchmarks.timing import Case
-from ssnet_torch.functional.match_kernels import chi2_kernel, intersection_kernel
+from ssnet_torch.functional.pyramids.match_kernels import chi2_kernel, intersection_kernel
 
 
 def _from_l1(a, b, distances):

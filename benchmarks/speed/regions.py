@@ -13,8 +13,8 @@ from torch import Tensor
 from torchvision.transforms import RandomResizedCrop
 
 from benchmarks.timing import Case
-from ssnet_torch.functional.saliency import bottleneck_distance, saliency
-from ssnet_torch.functional.slic import slic
+from ssnet_torch.functional.regions.saliency import bottleneck_distance, saliency
+from ssnet_torch.functional.regions.slic import slic
 from tests.reference import saliency as reference
 
 

@@ -10,10 +10,10 @@ from benchmarks.synthetic import CLASSES, WIDTH, MadeUpDescriptors, photos, toke
 from benchmarks.timing import Case, Lazy
 from ssnet_torch import create_model
 from ssnet_torch.data import ImageSet
-from ssnet_torch.models.heads import LinearHead
+from ssnet_torch.evaluation.metrics import classification_metrics
+from ssnet_torch.models.fitting.solving import fit_to_images, outputs_for
+from ssnet_torch.models.heads.layers import LinearHead
 from ssnet_torch.models.model import ImageModel, Method
-from ssnet_torch.training.metrics import classification_metrics
-from ssnet_torch.training.solving import fit_to_images, outputs_for
 
 
 def _tenfold(name: str, make: Callable[[], nn.Module], images: Callable[[int], ImageSet], count: int, least: float):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.timing import Case
-from ssnet_torch.functional.second_order import second_order_log, second_order_max, second_order_sqrt
+from ssnet_torch.functional.second_order.pooling import second_order_log, second_order_max, second_order_sqrt
 
 Pooling = Callable[[Tensor], Tensor]
 

@@ -4,8 +4,8 @@ import torch
 from skimage import data
 
 from benchmarks.timing import Case
-from ssnet_torch.functional.images import resize
-from ssnet_torch.models.fitting import fit
+from ssnet_torch.functional.features.images import resize
+from ssnet_torch.models.fitting.driver import fit
 from ssnet_torch.models.registry import create_model
 from tests.reference.algorithm1 import describe, fitted_values
 

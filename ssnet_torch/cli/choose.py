@@ -41,7 +41,7 @@ def main(argv: Sequence[str]) -> None:
 
     from ssnet_torch.data.sources import open_data
     from ssnet_torch.data.splits import split_per_class
-    from ssnet_torch.training.choosing import choose_settings
+    from ssnet_torch.evaluation.choosing import choose_settings
 
     images, count = open_data(options.pop("data"))["train"], options.pop("train_per_class")
     if count:

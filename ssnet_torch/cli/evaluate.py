@@ -59,10 +59,10 @@ def main(argv: Sequence[str]) -> None:
             raise ValueError(f"--{given[0].replace('_', '-')} goes with --task {other}.")
 
     from ssnet_torch.data.places import check_not_among
-    from ssnet_torch.models.atomic import check_writable, write_json
+    from ssnet_torch.evaluation.protocols import evaluate
+    from ssnet_torch.evaluation.results import results_table
     from ssnet_torch.retrieval.protocols import evaluate_retrieval
-    from ssnet_torch.training.protocols import evaluate
-    from ssnet_torch.training.results import results_table
+    from ssnet_torch.runtime.files import check_writable, write_json
 
     out, options["recipes"] = options.pop("json"), [name.strip() for name in options["recipes"].split(",")]
     if out:

@@ -16,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
 
     from ssnet_torch import load, plots
     from ssnet_torch.data.places import check_not_among, unused_path
-    from ssnet_torch.models.atomic import check_writable
+    from ssnet_torch.runtime.files import check_writable
 
     args.out = args.out or unused_path(Path("explanation"), ".png")
     check_writable(args.out)

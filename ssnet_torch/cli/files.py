@@ -32,10 +32,10 @@ def write_results(
     from ssnet_torch.data.folders import list_images
     from ssnet_torch.data.images import none_readable
     from ssnet_torch.data.places import check_not_among
-    from ssnet_torch.models.atomic import check_writable
-    from ssnet_torch.models.ranks import rank_and_size
-    from ssnet_torch.training.devices import autocast
-    from ssnet_torch.training.inference import run_files
+    from ssnet_torch.models.inference import run_files
+    from ssnet_torch.runtime.devices import autocast
+    from ssnet_torch.runtime.files import check_writable
+    from ssnet_torch.runtime.ranks import rank_and_size
 
     check_writable(args.out)
     paths = list_images(args.paths)
@@ -67,7 +67,7 @@ def _own_device(args: argparse.Namespace) -> "torch.device":
         from ssnet_torch.cli.lightning import launch
 
         return launch(args)
-    from ssnet_torch.training.devices import usable_device
+    from ssnet_torch.runtime.devices import usable_device
 
     return usable_device({"auto": None, "gpu": "cuda"}.get(args.accelerator, args.accelerator))
 

@@ -11,9 +11,9 @@ from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
 
 from ssnet_torch.cli.lightning import TrainingCLI
-from ssnet_torch.models.atomic import write_json
 from ssnet_torch.models.checkpoints import read_checkpoint
-from ssnet_torch.models.ranks import on_first_rank
+from ssnet_torch.runtime.files import write_json
+from ssnet_torch.runtime.ranks import on_first_rank
 from ssnet_torch.training.checkpointing import BestCheckpoint
 from ssnet_torch.training.runs import claimed, remove_if_empty, run_folder
 from ssnet_torch.training.scoring import describe_scores, score_best

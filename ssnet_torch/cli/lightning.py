@@ -17,10 +17,10 @@ from pytorch_lightning.cli import LightningArgumentParser, LightningCLI
 from pytorch_lightning.utilities import rank_zero_only
 
 from ssnet_torch.cli import COMMANDS
-from ssnet_torch.models.atomic import atomic_path
+from ssnet_torch.runtime.devices import default_device
+from ssnet_torch.runtime.files import atomic_path
 from ssnet_torch.training.checkpointing import SafeCheckpointIO
 from ssnet_torch.training.datamodule import ImageDataModule
-from ssnet_torch.training.devices import default_device
 from ssnet_torch.training.module import ClassifierModule
 from ssnet_torch.training.progress import OneBar
 

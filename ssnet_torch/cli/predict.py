@@ -15,7 +15,7 @@ def main(argv: Sequence[str]) -> int:
 
     from ssnet_torch.data.tables import write_csv
     from ssnet_torch.models.checkpoints import load
-    from ssnet_torch.training.predictions import label_and_score
+    from ssnet_torch.models.labels import label_and_score
 
     model = load(args.checkpoint)
     if not model.num_classes:

@@ -21,8 +21,8 @@ def main(argv: Sequence[str]) -> int:
     from ssnet_torch.data.images import none_readable
     from ssnet_torch.data.places import check_not_among
     from ssnet_torch.data.tables import write_csv
-    from ssnet_torch.models.atomic import atomic_path, check_writable
     from ssnet_torch.retrieval.index import open_index
+    from ssnet_torch.runtime.files import atomic_path, check_writable
 
     targets = [Path(name) for name in (args.out, args.sheet) if name]
     for target in targets:

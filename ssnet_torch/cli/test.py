@@ -6,8 +6,8 @@ from pathlib import Path
 import yaml
 
 from ssnet_torch.cli.lightning import TrainingCLI
-from ssnet_torch.models.atomic import check_writable, write_json
 from ssnet_torch.models.checkpoints import load
+from ssnet_torch.runtime.files import check_writable, write_json
 from ssnet_torch.training.datamodule import ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
 from ssnet_torch.training.scoring import describe_scores

@@ -12,10 +12,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 from torch import Tensor, nn
 
-from ssnet_torch.functional.images import Images
-from ssnet_torch.models.atomic import atomic_path
-from ssnet_torch.models.running import evaluating
-from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.functional.features.images import Images
+from ssnet_torch.nn.backbones.backbone import Backbone
+from ssnet_torch.runtime.files import atomic_path
+from ssnet_torch.runtime.modes import evaluating
 
 _SUFFIX = ".ssnet-maps"
 _KEEP_FREE = 5e9

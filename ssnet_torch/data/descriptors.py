@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ssnet_torch.models.atomic import atomic_path
+from ssnet_torch.runtime.files import atomic_path
 
 
 def write_descriptors(path: str | os.PathLike[str], results: Iterable[tuple[Path, Tensor]]) -> None:

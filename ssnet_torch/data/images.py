@@ -11,8 +11,7 @@ import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
-from ssnet_torch.functional.images import own_size
-from ssnet_torch.models.model import check_range
+from ssnet_torch.functional.features.images import check_range, own_size
 
 MAX_SIDE = 2048
 # Each thread may hold one whole decoded image.

@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, Dataset
 
 from ssnet_torch.data.datasets import ImageSet, collate
-from ssnet_torch.models.ranks import rank_and_size
+from ssnet_torch.runtime.ranks import rank_and_size
 
 
 def default_workers() -> int:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ssnet_torch.models.atomic import atomic_path
+from ssnet_torch.runtime.files import atomic_path
 
 _FORMULA = re.compile(r"(?!-\d+$)\s*[-=+@]")
 

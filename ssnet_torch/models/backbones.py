@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ssnet_torch.nn.readers import family
+from ssnet_torch.nn.backbones.readers import family
 
 DEFAULT_BACKBONE = "convnext_tiny.fb_in22k"
 _TORCHVISION = "torchvision/"

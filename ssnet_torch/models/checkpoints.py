@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from ssnet_torch.models.atomic import atomic_path
 from ssnet_torch.models.backbones import create_network
 from ssnet_torch.models.model import ImageModel
 from ssnet_torch.models.registry import create_model, plain_settings
 from ssnet_torch.models.replace import PooledClassifier, replace_head
-from ssnet_torch.models.running import uncompiled
+from ssnet_torch.runtime.files import atomic_path
+from ssnet_torch.runtime.modes import uncompiled
 
 FORMAT_VERSION = 1
 RECORD = "ssnet_torch"

@@ -3,11 +3,12 @@
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.features import LocalFeatures
-from ssnet_torch.functional.regions import regions_at
+from ssnet_torch.functional.core.local_features import LocalFeatures
+from ssnet_torch.functional.regions.pooling import regions_at
 from ssnet_torch.models.model import ImageModel
-from ssnet_torch.models.running import evaluating, to_device_of
-from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
+from ssnet_torch.nn.regions.superpixels import SalientFeatures, Superpixels
+from ssnet_torch.runtime.devices import to_device_of
+from ssnet_torch.runtime.modes import evaluating
 
 
 def region_evidence(model: ImageModel, image: Tensor, label: int) -> tuple[Tensor, Tensor]:

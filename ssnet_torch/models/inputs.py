@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.images import Images, resize
+from ssnet_torch.functional.features.images import Images, resize
 from ssnet_torch.models.model import ImageModel
-from ssnet_torch.models.running import uncompiled
-from ssnet_torch.nn.backbone import IMAGENET
+from ssnet_torch.nn.backbones.backbone import IMAGENET
+from ssnet_torch.runtime.modes import uncompiled
 
 
 def prepare(model: nn.Module, images: Images) -> Any:

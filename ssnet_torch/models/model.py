@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.images import Images
-from ssnet_torch.models.labelling import numbered
-from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.functional.features.images import Images, check_range
+from ssnet_torch.models.labels import numbered
+from ssnet_torch.nn.backbones.backbone import Backbone
 
 
 @dataclasses.dataclass
@@ -83,15 +83,3 @@ class ImageModel(nn.Module):
                 check_range(part)
         if not torch.compiler.is_compiling():
             self._range_checked = True
-
-
-def check_range(images: Tensor) -> None:
-    """Refuse float images that were normalised already, or that run to 255."""
-    if images.is_floating_point() and images.numel():
-        low, high = (float(value) for value in images.detach().nan_to_num(0, 0, 0).aminmax())
-        # The margin lets through the overshoot of bicubic resizing.
-        if low < -0.25 or high > 1.25:
-            raise ValueError(
-                f"Float images must lie in [0, 1], but these run from {low:.2f} to {high:.2f}. The model normalises "
-                "them itself: if they are normalised already, leave that step out; if they run to 255, pass uint8."
-            )

@@ -6,13 +6,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ssnet_torch.models.backbones import network_name
-from ssnet_torch.models.heads import LinearHead
-from ssnet_torch.models.labelling import numbered
+from ssnet_torch.models.heads.layers import LinearHead
+from ssnet_torch.models.labels import numbered
 from ssnet_torch.models.pools import create_pool, pool_settings
 from ssnet_torch.models.registry import check_width, plain_settings
-from ssnet_torch.nn.backbone import IMAGENET, Backbone
-from ssnet_torch.nn.readers import family
-from ssnet_torch.nn.superpixels import Superpixels
+from ssnet_torch.nn.backbones.backbone import IMAGENET, Backbone
+from ssnet_torch.nn.backbones.readers import family
+from ssnet_torch.nn.regions.superpixels import Superpixels
 
 
 class PooledClassifier(nn.Module):

@@ -6,7 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.precision import widen
+from ssnet_torch.functional.core.precision import widen
 
 
 class Fittable(nn.Module):

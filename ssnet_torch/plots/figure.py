@@ -5,7 +5,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from ssnet_torch.models.atomic import atomic_path
+from ssnet_torch.runtime.files import atomic_path
 
 
 class Picture(Figure):

@@ -11,7 +11,7 @@ from skimage.segmentation import mark_boundaries
 from torch import Tensor
 
 from ssnet_torch.data.images import as_image
-from ssnet_torch.functional.images import resize
+from ssnet_torch.functional.features.images import resize
 from ssnet_torch.plots.figure import Picture
 from ssnet_torch.plots.text import legible, literally
 

@@ -14,16 +14,17 @@ from torch import Tensor, nn
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import as_image
-from ssnet_torch.functional.regions import region_sizes
-from ssnet_torch.functional.saliency import saliency_terms, select_salient
+from ssnet_torch.functional.regions.pooling import region_sizes
+from ssnet_torch.functional.regions.saliency import saliency_terms, select_salient
 from ssnet_torch.models.evidence import region_evidence
+from ssnet_torch.models.labels import probabilities
 from ssnet_torch.models.model import ImageModel
-from ssnet_torch.models.running import evaluating, to_device_of
 from ssnet_torch.nn import GestaltSaliency, GMPWeights, SalientFeatures, SecondOrder, Superpixels
 from ssnet_torch.plots.figure import Picture
 from ssnet_torch.plots.grid import Panel, arrange, outlined, pixels_of, stretch
 from ssnet_torch.plots.text import legible
-from ssnet_torch.training.predictions import probabilities
+from ssnet_torch.runtime.devices import to_device_of
+from ssnet_torch.runtime.modes import evaluating
 
 _SCORES = {"cmap": "magma", "vmin": 0, "vmax": 1}
 _TERMS = {

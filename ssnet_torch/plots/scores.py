@@ -7,9 +7,9 @@ import torch
 from matplotlib.colors import PowerNorm
 from torch import Tensor
 
+from ssnet_torch.evaluation.results import Result
 from ssnet_torch.plots.figure import Picture
 from ssnet_torch.plots.text import legible, literally
-from ssnet_torch.training.results import Result
 
 _MAX_NAMED, _MAX_COUNTED = 120, 50
 

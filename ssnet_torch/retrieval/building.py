@@ -13,15 +13,15 @@ from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import find_unreadable, none_readable
 from ssnet_torch.models.checkpoints import Model
+from ssnet_torch.models.fitting.solving import STAGE_IMAGES, fit_to_images
 from ssnet_torch.models.registry import plain_settings, warn_of_unused_backbone
-from ssnet_torch.models.running import seeded
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
 from ssnet_torch.retrieval.folder import check_usable, create, fitted_to, writing
 from ssnet_torch.retrieval.index import Changes, Index, Paths, list_files, open_index
-from ssnet_torch.training.devices import autocast, usable_device
-from ssnet_torch.training.solving import STAGE_IMAGES, fit_to_images
+from ssnet_torch.runtime.devices import autocast, usable_device
+from ssnet_torch.runtime.modes import seeded
 
 logger = logging.getLogger(__name__)
 

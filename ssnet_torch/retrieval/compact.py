@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.normalize import l2_normalize
-from ssnet_torch.functional.pca import principal_components
-from ssnet_torch.nn.pca import PCA
+from ssnet_torch.functional.core.normalize import l2_normalize
+from ssnet_torch.functional.core.pca import principal_components
+from ssnet_torch.nn.features.pca import PCA
 
 _COMPONENTS = 64
 # From this many images on, the directions outside the leading components count half.

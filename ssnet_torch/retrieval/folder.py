@@ -12,10 +12,10 @@ import safetensors.torch
 from filelock import FileLock, Timeout
 from torch import nn
 
-from ssnet_torch.models.atomic import atomic_path, write_json
 from ssnet_torch.models.checkpoints import load, save
 from ssnet_torch.retrieval.describer import Describer
 from ssnet_torch.retrieval.store import Store, damaged
+from ssnet_torch.runtime.files import atomic_path, write_json
 
 logger = logging.getLogger(__name__)
 

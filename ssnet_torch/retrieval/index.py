@@ -11,13 +11,13 @@ from torch import Tensor, nn
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.folders import list_images
+from ssnet_torch.models.fitting.solving import outputs_for
+from ssnet_torch.models.inference import Outputs, run_files
 from ssnet_torch.retrieval.describer import Describer
 from ssnet_torch.retrieval.folder import read, writing
 from ssnet_torch.retrieval.search import exact_search
 from ssnet_torch.retrieval.store import Store
-from ssnet_torch.training.devices import autocast, usable_device
-from ssnet_torch.training.inference import Outputs, run_files
-from ssnet_torch.training.solving import outputs_for
+from ssnet_torch.runtime.devices import autocast, usable_device
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 

@@ -8,13 +8,13 @@ from torch import nn
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
-from ssnet_torch.models.running import seeded
+from ssnet_torch.evaluation.protocols import measure_each, seeds_of, settings_for_each
+from ssnet_torch.evaluation.results import Result
+from ssnet_torch.models.fitting.solving import fit_to_images, outputs_for
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
 from ssnet_torch.retrieval.metrics import retrieval_metrics
-from ssnet_torch.training.devices import autocast, usable_device
-from ssnet_torch.training.protocols import measure_each, seeds_of, settings_for_each
-from ssnet_torch.training.results import Result
-from ssnet_torch.training.solving import fit_to_images, outputs_for
+from ssnet_torch.runtime.devices import autocast, usable_device
+from ssnet_torch.runtime.modes import seeded
 
 
 def evaluate_retrieval(

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.precision import full_precision
+from ssnet_torch.functional.core.precision import full_precision
 from ssnet_torch.kernels.product import product
 from ssnet_torch.kernels.within import maybe_within
 

@@ -1,6 +1,18 @@
-"""Training with Lightning, and the papers' evaluation protocols."""
+"""Training with Lightning. The names of ``ssnet_torch.evaluation``, and ``outputs_for``, are found here too."""
 
-import lazy_loader
+from ssnet_torch.evaluation import Result, Trial, choose_settings, classification_metrics, evaluate, results_table
+from ssnet_torch.models.fitting.solving import outputs_for
+from ssnet_torch.training.datamodule import ImageDataModule
+from ssnet_torch.training.module import ClassifierModule
 
-# Evaluating and predicting should not wait for Lightning to load.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+__all__ = [
+    "ClassifierModule",
+    "ImageDataModule",
+    "Result",
+    "Trial",
+    "choose_settings",
+    "classification_metrics",
+    "evaluate",
+    "outputs_for",
+    "results_table",
+]

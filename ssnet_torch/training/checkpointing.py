@@ -9,9 +9,9 @@ from pytorch_lightning import LightningModule, Trainer
 from pytorch_lightning.callbacks import Checkpoint
 from pytorch_lightning.plugins.io import TorchCheckpointIO
 
-from ssnet_torch.models.atomic import atomic_path
 from ssnet_torch.models.checkpoints import read_checkpoint
-from ssnet_torch.models.ranks import on_first_rank
+from ssnet_torch.runtime.files import atomic_path
+from ssnet_torch.runtime.ranks import on_first_rank
 
 
 class SafeCheckpointIO(TorchCheckpointIO):

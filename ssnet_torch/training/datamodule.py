@@ -12,8 +12,8 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.loading import image_loader
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import check_counts, hold_out, split_per_class
-from ssnet_torch.models.ranks import rank_and_size
-from ssnet_torch.models.running import seeded
+from ssnet_torch.runtime.modes import seeded
+from ssnet_torch.runtime.ranks import rank_and_size
 
 
 class ImageDataModule(pl.LightningDataModule):

@@ -7,17 +7,16 @@ import pytorch_lightning as pl
 import torch
 from torch import Tensor, nn
 
+from ssnet_torch.evaluation.metrics import classification_loss, classification_metrics
 from ssnet_torch.models.checkpoints import RECORD, Model, check_same_model, rebuild, record_in, record_of
-from ssnet_torch.models.fitting import fit_head, fit_stages
+from ssnet_torch.models.fitting.driver import fit_head, fit_stages
+from ssnet_torch.models.fitting.solving import fit_to_images
 from ssnet_torch.models.inputs import prepare
-from ssnet_torch.models.labelling import are_named, take_labelling
+from ssnet_torch.models.labels import are_named, probabilities, take_labelling
 from ssnet_torch.models.registry import create_model, plain_settings, warn_of_unused_backbone
-from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.nn.backbones.backbone import Backbone
 from ssnet_torch.training.datamodule import ImageDataModule
-from ssnet_torch.training.metrics import classification_loss, classification_metrics
 from ssnet_torch.training.optimizers import fine_tuning_optimizer, warm_cosine
-from ssnet_torch.training.predictions import probabilities
-from ssnet_torch.training.solving import fit_to_images
 from ssnet_torch.training.tally import Tally
 
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from ssnet_torch.nn.backbone import Backbone
+from ssnet_torch.nn.backbones.backbone import Backbone
 from ssnet_torch.nn.fittable import Fittable
 
 _WARM_UP = 0.1

@@ -6,7 +6,7 @@ from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import ProgressBar
 from tqdm.auto import tqdm
 
-from ssnet_torch.models.running import show_progress
+from ssnet_torch.runtime.progress import show_progress
 
 
 class OneBar(ProgressBar):

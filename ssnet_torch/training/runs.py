@@ -9,8 +9,8 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from ssnet_torch.data.places import joins_data, new_run_folder
-from ssnet_torch.models.atomic import check_writable
 from ssnet_torch.models.checkpoints import read_checkpoint
+from ssnet_torch.runtime.files import check_writable
 
 logger = logging.getLogger(__name__)
 

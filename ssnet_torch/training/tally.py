@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DistributedSampler
 
-from ssnet_torch.models.ranks import gather
+from ssnet_torch.runtime.ranks import gather
 
 
 class Tally:

@@ -18,7 +18,7 @@ CHOOSE = ["choose", "photos", "--try", "alpha=[0.5,1]", *RANDOM]
 @pytest.fixture(autouse=True)
 def _with_eager_bars(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("ssnet_torch.models.running.tqdm", lambda *a, **options: tqdm(*a, **options | {"delay": 0}))
+    monkeypatch.setattr("ssnet_torch.runtime.progress.tqdm", lambda *a, **options: tqdm(*a, **options | {"delay": 0}))
     write_splits(Path("photos"))
 
 

@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 
 from ssnet_torch.kernels.lasso import backward_in_torch, lasso, lasso_by_admm
-from tests.functional.test_sparse_code import objective, scikit_learn_codes
+from tests.functional.codebooks.test_sparse_code import objective, scikit_learn_codes
 
 
 @pytest.mark.parametrize(("size", "width", "alpha", "shift"), [(5, 20, 0.05, 0), (70, 6, 0.01, 0), (150, 17, 0.15, 2)])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ssnet_torch.functional.statistics import mixture_statistics
+from ssnet_torch.functional.codebooks.statistics import mixture_statistics
 from ssnet_torch.kernels.mixture import sparse_statistics
 from tests.reference import encoders
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ssnet_torch.functional.products import matmul
+from ssnet_torch.functional.core.products import matmul
 from ssnet_torch.kernels import product as kernel
 from ssnet_torch.kernels.product import multiply, product
 

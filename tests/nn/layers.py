@@ -11,9 +11,9 @@ import torch.nn.functional as F
 
 import ssnet_torch
 from ssnet_torch import nn
-from ssnet_torch.functional.features import LocalFeatures, flatten_maps, join_scales
-from ssnet_torch.functional.precision import widen
-from tests.functional.test_sparse_code import scikit_learn_codes
+from ssnet_torch.functional.core.local_features import LocalFeatures, flatten_maps, join_scales
+from ssnet_torch.functional.core.precision import widen
+from tests.functional.codebooks.test_sparse_code import scikit_learn_codes
 from tests.reference import dense_sift, encoders, gmp, pyramid, ssnet
 from tests.reference.ssnet import unit
 

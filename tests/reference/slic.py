@@ -5,7 +5,7 @@ import torch
 from scipy import ndimage
 from skimage import color, data, measure
 
-from ssnet_torch.functional.images import resize
+from ssnet_torch.functional.features.images import resize
 from ssnet_torch.kernels.slic import ITERATIONS, LATTICE, SAMPLES
 
 

@@ -2,9 +2,9 @@
 
 from functools import partial
 
-from ssnet_torch.models.heads import LinearHead
+from ssnet_torch.models.heads.layers import LinearHead
 from ssnet_torch.models.model import Method
-from ssnet_torch.nn.cells import CellFeatures, CellWords
+from ssnet_torch.nn.features.cells import CellFeatures, CellWords
 
 
 def roi_bow(

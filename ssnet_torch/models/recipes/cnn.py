@@ -6,20 +6,20 @@ from typing import Any
 
 from torch import nn
 
-from ssnet_torch.models.heads import KernelHead, LinearHead
+from ssnet_torch.models.heads.layers import KernelHead, LinearHead
 from ssnet_torch.models.model import Method
 from ssnet_torch.models.pools import create_pool
-from ssnet_torch.nn.averages import Averages, WholeImage
-from ssnet_torch.nn.backbone import Backbone
-from ssnet_torch.nn.cnn_features import CNNFeatures, FeatureMaps, LayerFeatures
-from ssnet_torch.nn.match_kernels import IntersectionKernel
-from ssnet_torch.nn.pca import PCA
-from ssnet_torch.nn.readers import TooFewLayers
-from ssnet_torch.nn.scale_pools import ScalePyramids
-from ssnet_torch.nn.sketch import Sketch
-from ssnet_torch.nn.ssnet import WeightedSecondOrder
-from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
-from ssnet_torch.nn.wiring import Branches, Chain, OnValues, Pick
+from ssnet_torch.nn.backbones.backbone import Backbone
+from ssnet_torch.nn.backbones.extractor import CNNFeatures, FeatureMaps, LayerFeatures
+from ssnet_torch.nn.backbones.readers import TooFewLayers
+from ssnet_torch.nn.containers import Branches, Chain, OnValues, Pick
+from ssnet_torch.nn.features.pca import PCA
+from ssnet_torch.nn.pyramids.match_kernels import IntersectionKernel
+from ssnet_torch.nn.pyramids.pyramid import ScalePyramids
+from ssnet_torch.nn.regions.ssnet import WeightedSecondOrder
+from ssnet_torch.nn.regions.superpixels import SalientFeatures, Superpixels
+from ssnet_torch.nn.second_order.averages import Averages, WholeImage
+from ssnet_torch.nn.second_order.descriptors import Sketch
 
 _CROP_SIZE = 96
 _SCALES = (224, 448)

@@ -3,12 +3,10 @@
 from collections.abc import Callable
 from typing import Any
 
-from ssnet_torch.nn.assignment import HardAssignment, SoftAssignment
-from ssnet_torch.nn.encoder import Encoder
-from ssnet_torch.nn.fisher import FisherVector
-from ssnet_torch.nn.llc import LLC
-from ssnet_torch.nn.sparse_code import SparseCoding
-from ssnet_torch.nn.vlad import VLAD
+from ssnet_torch.nn.codebooks.assignment import LLC, HardAssignment, SoftAssignment, SparseCoding
+from ssnet_torch.nn.codebooks.encoder import Encoder
+from ssnet_torch.nn.codebooks.fisher import FisherVector
+from ssnet_torch.nn.codebooks.vlad import VLAD
 
 ENCODERS: dict[str, Callable[..., Encoder]] = {
     "fisher": FisherVector,

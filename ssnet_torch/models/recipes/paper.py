@@ -5,20 +5,19 @@ from functools import partial
 
 from torch import nn
 
-from ssnet_torch.models.heads import LinearHead
+from ssnet_torch.models.heads.layers import LinearHead
 from ssnet_torch.models.model import Method
 from ssnet_torch.models.recipes.cnn import backbone_at
 from ssnet_torch.models.recipes.encoders import create_encoder
-from ssnet_torch.nn.cnn_features import CNNFeatures
-from ssnet_torch.nn.dense_sift import DenseSIFT
-from ssnet_torch.nn.encoder import Encoder
-from ssnet_torch.nn.pca import PCA
-from ssnet_torch.nn.pooled_codes import PooledCodes
-from ssnet_torch.nn.reduced_codes import ReducedCodes
-from ssnet_torch.nn.residual import ResidualEncoder
-from ssnet_torch.nn.ssnet import WeightedSecondOrder
-from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
-from ssnet_torch.nn.wiring import OnValues
+from ssnet_torch.nn.backbones.extractor import CNNFeatures
+from ssnet_torch.nn.codebooks.encoder import Encoder, ResidualEncoder
+from ssnet_torch.nn.codebooks.pooled_codes import PooledCodes
+from ssnet_torch.nn.codebooks.reduced_codes import ReducedCodes
+from ssnet_torch.nn.containers import OnValues
+from ssnet_torch.nn.features.dense_sift import DenseSIFT
+from ssnet_torch.nn.features.pca import PCA
+from ssnet_torch.nn.regions.ssnet import WeightedSecondOrder
+from ssnet_torch.nn.regions.superpixels import SalientFeatures, Superpixels
 
 _MODES = {"wsomp": "max", "wsoap": "log", "plain": None}
 

@@ -6,23 +6,20 @@ from typing import Any
 
 from torch import nn
 
-from ssnet_torch.models.heads import KernelHead, LinearHead
+from ssnet_torch.models.heads.layers import KernelHead, LinearHead
 from ssnet_torch.models.model import Method
 from ssnet_torch.models.recipes.cnn import sketch_stage
 from ssnet_torch.models.recipes.encoders import create_encoder
-from ssnet_torch.nn.assignment import SoftAssignment
-from ssnet_torch.nn.channels import Channels
-from ssnet_torch.nn.coordinates import CoordinateCoding
-from ssnet_torch.nn.dense_sift import DenseSIFT
-from ssnet_torch.nn.fisher import FisherVector
-from ssnet_torch.nn.match_kernels import Chi2Kernel
-from ssnet_torch.nn.patch_color import PatchColor
-from ssnet_torch.nn.pca import PCA
-from ssnet_torch.nn.places import FoldAcross, Thinning
-from ssnet_torch.nn.pooled_codes import PooledCodes
-from ssnet_torch.nn.ssnet import WeightedSecondOrder
-from ssnet_torch.nn.superpixels import SalientFeatures, Superpixels
-from ssnet_torch.nn.wiring import Branches, Chain, OnValues
+from ssnet_torch.nn.codebooks.assignment import SoftAssignment
+from ssnet_torch.nn.codebooks.fisher import FisherVector
+from ssnet_torch.nn.codebooks.pooled_codes import PooledCodes
+from ssnet_torch.nn.containers import Branches, Chain, OnValues
+from ssnet_torch.nn.features.dense_sift import DenseSIFT
+from ssnet_torch.nn.features.pca import PCA
+from ssnet_torch.nn.features.stages import Channels, CoordinateCoding, FoldAcross, PatchColor, Thinning
+from ssnet_torch.nn.pyramids.match_kernels import Chi2Kernel
+from ssnet_torch.nn.regions.ssnet import WeightedSecondOrder
+from ssnet_torch.nn.regions.superpixels import SalientFeatures, Superpixels
 
 _NEIGHBORS = 5
 # Beside the Fisher vectors' 1. Most of the moments' length is the same in every image, so they need more.

@@ -1,0 +1,1 @@
+"""Masks, precision, normalisation and the container of local features."""

@@ -1,0 +1,1 @@
+"""Superpixels, saliency and generalized max pooling."""

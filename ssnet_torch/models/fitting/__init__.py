@@ -1,0 +1,1 @@
+"""Fit a model's stages and its head to data."""

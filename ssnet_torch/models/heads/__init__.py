@@ -1,0 +1,1 @@
+"""Heads from descriptors to logits, and their solvers."""

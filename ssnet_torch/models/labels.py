@@ -1,0 +1,49 @@
+"""The class names of a model, and the step from logits to labels."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+
+def numbered(count: int) -> list[str]:
+    """What classes are called until they are named."""
+    return [str(index) for index in range(count)]
+
+
+def are_named(classes: Sequence[str]) -> bool:
+    """Whether the classes are more than their numbers."""
+    return list(classes) != numbered(len(classes))
+
+
+def take_labelling(model: Any, batches: Any, logits: Tensor, labels: Tensor) -> None:
+    """Set ``multilabel`` by the labels that a head was solved for, and ``classes`` by the loader's dataset."""
+    model.multilabel = labels.ndim == 2
+    dataset = getattr(batches, "dataset", None)
+    classes = getattr(dataset, "classes", None)
+    # Under torchvision's target_transform, labels need no longer be positions among the classes.
+    if isinstance(classes, list | tuple) and getattr(dataset, "target_transform", None) is None:
+        names = [str(name) for name in classes]
+        if len(names) == logits.shape[1] and are_named(names):
+            model.classes = names
+
+
+def probabilities(logits: Tensor, multilabel: bool) -> Tensor:
+    """``(..., K)`` probabilities, in float64 so that confident ones do not tie."""
+    return logits.double().sigmoid() if multilabel else logits.double().softmax(-1)
+
+
+def label_and_score(logits: Tensor, classes: Sequence[str], multilabel: bool) -> tuple[str, float | str]:
+    """The likeliest class and its probability; for a multi-label model, all above one half, joined by ``|``.
+
+    Example:
+        >>> import torch
+        >>> label_and_score(torch.tensor([0.0, 1.0]), ["cat", "dog"], multilabel=False)
+        ('dog', 0.731059)
+    """
+    chances = probabilities(logits, multilabel)
+    ranked = [(classes[k], round(float(chances[k]), 6)) for k in chances.argsort(descending=True, stable=True)]
+    if not multilabel:
+        return ranked[0]
+    likely = [pair for pair in ranked if pair[1] > 0.5] or ranked[:1]
+    return "|".join(name for name, _ in likely), "|".join(str(chance) for _, chance in likely)

@@ -1,0 +1,1 @@
+"""Networks as sources of local features."""

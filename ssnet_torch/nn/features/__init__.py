@@ -1,0 +1,1 @@
+"""From images to local features, and the stages that change them."""

@@ -1,0 +1,1 @@
+"""What any long job needs: safe files, ranks, devices and progress."""
