@@ -34,7 +34,6 @@ TERMS: dict[str, Callable[..., int]] = {
     "convolution": lambda out, x, weight, *_: out.numel() * weight[0].numel(),
     "convolution_backward": lambda out, grad, x, weight, *_: 2 * grad.numel() * weight[0].numel(),
     "nearest": lambda out, x, codebook, _: x.numel() * len(codebook),
-    "maybe_within": lambda out, queries, radii, rows, _: rows.numel() * len(queries),
     "sparse_statistics": lambda out, x, regions, count, means, *_: 2 * x.numel() * len(means),
     "sparse_statistics_backward": lambda out, _, __, x, regions, means, *rest: 2 * x.numel() * len(means),
     "block_product": lambda out, terms, rows, columns, weight, _: terms.numel() * weight.shape[2],

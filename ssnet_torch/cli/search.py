@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
         for row in (header, *rows):
             print(*row, sep="\t")
     if args.sheet:
-        from ssnet_torch.retrieval.sheet import contact_sheet
+        from ssnet_torch.retrieval.contact_sheets import contact_sheet
 
         with atomic_path(args.sheet) as partial:
             contact_sheet(found.items()).save(partial, None if Path(args.sheet).suffix else "PNG")

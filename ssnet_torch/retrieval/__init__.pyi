@@ -1,4 +1,5 @@
 from .building import index_images as index_images
+from .contact_sheets import contact_sheet as contact_sheet
 from .index import Changes as Changes
 from .index import Index as Index
 from .index import Match as Match
@@ -6,4 +7,3 @@ from .index import open_index as open_index
 from .metrics import retrieval_metrics as retrieval_metrics
 from .protocols import evaluate_retrieval as evaluate_retrieval
 from .search import exact_search as exact_search
-from .sheet import contact_sheet as contact_sheet

@@ -18,8 +18,8 @@ from ssnet_torch.models.registry import plain_settings, warn_of_unused_backbone
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
-from ssnet_torch.retrieval.folder import check_usable, create, fitted_to, writing
 from ssnet_torch.retrieval.index import Changes, Index, Paths, list_files, open_index
+from ssnet_torch.retrieval.model_files import check_usable, create, fitted_to, writing
 from ssnet_torch.runtime.devices import autocast, usable_device
 from ssnet_torch.runtime.modes import seeded
 

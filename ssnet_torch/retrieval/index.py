@@ -14,7 +14,7 @@ from ssnet_torch.data.folders import list_images
 from ssnet_torch.models.fitting.solving import outputs_for
 from ssnet_torch.models.inference import Outputs, run_files
 from ssnet_torch.retrieval.describer import Describer
-from ssnet_torch.retrieval.folder import read, writing
+from ssnet_torch.retrieval.model_files import read, writing
 from ssnet_torch.retrieval.search import exact_search
 from ssnet_torch.retrieval.store import Store
 from ssnet_torch.runtime.devices import autocast, usable_device

@@ -61,6 +61,20 @@ def test_long_searches_by_many_queries_equal_brute_force(seed, device):
     np.testing.assert_array_equal(found[1].cpu(), expected[1])
 
 
+@pytest.mark.parametrize("width", [2, 64])
+def test_products_of_rounded_inputs_change_nothing(width, monkeypatch):
+    def coarse_product(bias, a, b, alpha):
+        calls.append(alpha)
+        return bias + alpha * a.bfloat16().float() @ b.bfloat16().float()
+
+    calls = []
+    monkeypatch.setattr(torch, "addmm", coarse_product)
+    descriptors = (torch.randn(30, width).repeat(50, 1) * 1024 + torch.randn(1500, width) * 8).round()
+    found = exact_search(descriptors[:40], descriptors, 10, block_size=400)[1]
+    np.testing.assert_array_equal(found, brute_force(descriptors[:40], descriptors, 10)[1])
+    assert calls
+
+
 def test_rows_that_come_ever_so_slightly_nearer_are_found(device):
     queries = 10 * torch.randn(20, 50)
     steps = 1 - 1e-4 * torch.arange(30.0)
