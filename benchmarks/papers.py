@@ -8,7 +8,8 @@ from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import split_per_class
 from ssnet_torch.evaluation.metrics import classification_metrics
 from ssnet_torch.evaluation.protocols import evaluate
-from ssnet_torch.models.fitting.solving import fit_to_images, outputs_for
+from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.models.registry import create_model
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.runtime.devices import default_device

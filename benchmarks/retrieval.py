@@ -11,7 +11,8 @@ import torch
 
 from ssnet_torch import create_model, fit
 from ssnet_torch.data import ImageSet, image_loader, open_data
-from ssnet_torch.models.fitting.solving import fit_to_images, outputs_for
+from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.retrieval.describer import Describer, search_model
 from ssnet_torch.retrieval.metrics import retrieval_metrics
 from ssnet_torch.runtime.devices import autocast

@@ -11,8 +11,9 @@ from benchmarks.timing import Case, Lazy
 from ssnet_torch import create_model
 from ssnet_torch.data import ImageSet
 from ssnet_torch.evaluation.metrics import classification_metrics
-from ssnet_torch.models.fitting.solving import fit_to_images, outputs_for
+from ssnet_torch.models.fitting.solving import fit_to_images
 from ssnet_torch.models.heads.layers import LinearHead
+from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.models.model import ImageModel, Method
 
 

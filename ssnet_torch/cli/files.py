@@ -33,7 +33,7 @@ def write_results(
     from ssnet_torch.data.images import none_readable
     from ssnet_torch.data.places import check_not_among
     from ssnet_torch.models.inference import run_files
-    from ssnet_torch.runtime.devices import autocast
+    from ssnet_torch.runtime.devices import autocast, print_device
     from ssnet_torch.runtime.files import check_writable
     from ssnet_torch.runtime.ranks import rank_and_size
 
@@ -41,6 +41,7 @@ def write_results(
     paths = list_images(args.paths)
     check_not_among(args.out, [args.checkpoint, *paths])
     device = _own_device(args)
+    print_device(device)
     model.to(device)
     failures: list[str] = []
 

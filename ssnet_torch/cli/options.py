@@ -43,7 +43,7 @@ def add_device_options(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--devices", type=positive, default=1, help="how many devices on each node share the images")
     parser.add_argument("--num-nodes", type=positive, default=1)
-    parser.add_argument("--num-workers", type=int, help="loader processes (default: up to 8 with a GPU, else none)")
+    parser.add_argument("--num-workers", type=int, help="processes that read the images (default: none; threads do)")
     add_batch_options(parser)
 
 
@@ -61,7 +61,7 @@ def add_cache_options(parser: argparse.ArgumentParser) -> None:
 def add_batch_options(parser: argparse.ArgumentParser) -> None:
     """``precision`` and ``batch_size``."""
     parser.add_argument("--precision", default="32-true", choices=["32-true", "bf16-mixed", "16-mixed"])
-    parser.add_argument("--batch-size", type=positive, default=16)
+    parser.add_argument("--batch-size", type=positive, help="images in one pass (default: as suits the device)")
 
 
 def add_descriptor_options(parser: argparse.ArgumentParser) -> None:

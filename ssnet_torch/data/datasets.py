@@ -1,6 +1,7 @@
 """Images with their labels, wherever they come from."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -10,7 +11,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, Subset
 
-from ssnet_torch.data.images import as_image, find_unreadable, read_together
+from ssnet_torch.data.images import as_image, find_unreadable, read_image
+from ssnet_torch.data.threads import read_all
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,6 +32,7 @@ class ImageSet(Dataset):
         names: The paths as text, or each image's index in what the set was made from.
         labels: ``(n,)`` int64 indices into ``classes``, ``(n, K)`` float 0 or 1 when multi-label, or None.
         classes: The K class names.
+        needed_side: The size that a model will resize the images to, if known. Much larger files are read smaller.
 
     Example:
         >>> images = ImageSet.from_paths(["a.jpg", "b.jpg", "c.jpg"], ["dog", "cat", "dog"])
@@ -41,6 +44,7 @@ class ImageSet(Dataset):
     names: list[str]
     labels: Tensor | None
     classes: list[str]
+    needed_side: int | None = None
 
     @classmethod
     def from_paths(cls, paths: Iterable[Any], labels: Any = None, classes: Sequence[str] | None = None) -> "ImageSet":
@@ -82,18 +86,23 @@ class ImageSet(Dataset):
     def multilabel(self) -> bool:
         return self.labels is not None and self.labels.ndim == 2
 
+    @functools.cached_property
+    def thread_safe(self) -> bool:
+        """Whether several threads may read at once, which is certain only of files."""
+        return all(isinstance(item, str | os.PathLike) for item in self.items)
+
     def __len__(self) -> int:
         return len(self.items)
 
     def __getitem__(self, index: int) -> tuple[Tensor, Tensor]:
         item = self.items[index]
-        image = as_image(item.dataset[item.index][0] if isinstance(item, _Item) else item)
+        item = item.dataset[item.index][0] if isinstance(item, _Item) else item
+        is_file = isinstance(item, str | os.PathLike)
+        image = read_image(item, needed_side=self.needed_side) if is_file else as_image(item)
         return image, torch.tensor(-1) if self.labels is None else self.labels[index].clone()
 
     def __getitems__(self, indices: list[int]) -> list[tuple[Tensor, Tensor]]:
-        # Only files are sure to be safe to read from several threads.
-        files = all(isinstance(self.items[index], str | os.PathLike) for index in indices)
-        return read_together(self.__getitem__, indices, None if files else 1)
+        return read_all(self.__getitem__, indices) if self.thread_safe else [self[index] for index in indices]
 
     def __repr__(self) -> str:
         return f"ImageSet({len(self)} images, {len(self.classes)} classes)"
@@ -102,7 +111,8 @@ class ImageSet(Dataset):
         """The images at some positions, in that order, with the same classes."""
         rows = [int(i) for i in indices]
         labels = None if self.labels is None else self.labels[rows]
-        return ImageSet([self.items[i] for i in rows], [self.names[i] for i in rows], labels, self.classes)
+        items, names = [self.items[i] for i in rows], [self.names[i] for i in rows]
+        return dataclasses.replace(self, items=items, names=names, labels=labels)
 
     def membership(self) -> Tensor:
         """``(n, K)`` bool: whether each image belongs to each class."""

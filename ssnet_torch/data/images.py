@@ -1,23 +1,21 @@
 """The one reader of images."""
 
 import os
-from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from PIL import ExifTags, Image, UnidentifiedImageError
 from torch import Tensor
 
+from ssnet_torch.data.threads import read_all
 from ssnet_torch.functional.features.images import check_range, own_size
 
 MAX_SIDE = 2048
-# Each thread may hold one whole decoded image.
-_MAX_THREADS = 8
-
-T = TypeVar("T")
+# Shrinking by a whole factor filters crudely, so it stops this far above a model's size and leaves it the last step.
+_MARGIN = 1.5
 
 # ImageOps.exif_transpose would have to run at full size, since converting an image can drop its tag.
 _UPRIGHT = {
@@ -35,10 +33,13 @@ class UnreadableImage(OSError):
     """A file that cannot be read as an image. The message names the file and the cause."""
 
 
-def read_image(path: str | os.PathLike[str], max_side: int = MAX_SIDE) -> Tensor:
+def read_image(path: str | os.PathLike[str], max_side: int = MAX_SIDE, *, needed_side: int | None = None) -> Tensor:
     """The picture that a viewer shows, as ``(3, H, W)`` uint8, shrunk so that no side is over ``max_side``.
 
     A file of over twice ``PIL.Image.MAX_IMAGE_PIXELS``, which makes 179 megapixels, is refused from its header.
+
+    Args:
+        needed_side: The size that a model will resize it to. A much larger picture is then read smaller, and faster.
 
     Raises:
         UnreadableImage: The file is missing, damaged, too large or not an image.
@@ -49,7 +50,7 @@ def read_image(path: str | os.PathLike[str], max_side: int = MAX_SIDE) -> Tensor
         torch.Size([3, 134, 150])
     """
     try:
-        return _decode(path, max_side)
+        return _decode(path, max_side, needed_side)
     # Pillow's decoders raise all kinds of errors on damaged files.
     except Exception as error:
         raise UnreadableImage(f"Cannot read {path}: {_cause(path, error)}.") from error
@@ -73,22 +74,13 @@ def find_unreadable(paths: Iterable[str | os.PathLike[str]]) -> dict[Any, str]:
         return None
 
     paths = list(paths)
-    causes = read_together(check, paths, os.cpu_count() or 1)
+    causes = read_all(check, paths)
     return {path: cause for path, cause in zip(paths, causes, strict=True) if cause}
 
 
 def none_readable(failures: Iterable[str]) -> UnreadableImage:
     """The error for work that was left with no image, from the message for each file."""
     return UnreadableImage("\n".join(["None of the images can be read:", *failures]))
-
-
-def read_together(read: Callable[[Any], T], items: Sequence[Any], threads: int | None = None) -> list[T]:
-    """Read files side by side: by default on as many threads as torch uses, which in a loader's worker is one."""
-    threads = min(threads or torch.get_num_threads(), _MAX_THREADS, len(items))
-    if threads < 2:
-        return [read(item) for item in items]
-    with ThreadPoolExecutor(threads) as pool:
-        return list(pool.map(read, items))
 
 
 def as_image(image: Any) -> Tensor:
@@ -132,15 +124,16 @@ def _channels_first(image: Tensor | np.ndarray) -> Tensor:
     raise ValueError(f"Expected one image of 1 to 4 channels, got the shape {tuple(pixels.shape)}.")
 
 
-def _decode(path: str | os.PathLike[str], max_side: int) -> Tensor:
+def _decode(path: str | os.PathLike[str], max_side: int, needed_side: int | None = None) -> Tensor:
     Image.init()
     # Pillow would hand PostScript to Ghostscript, which runs it as a program.
     with Image.open(path, formats=[name for name in Image.ID if name != "EPS"]) as image:
-        image.draft(None, own_size(image.height, image.width, max_side)[::-1])
-        return _as_shown(image, max_side)
+        enough = round(needed_side * _MARGIN) if needed_side else max(image.size)
+        image.draft(None, [min(side, enough) for side in own_size(image.height, image.width, max_side)[::-1]])
+        return _as_shown(image, max_side, enough)
 
 
-def _as_shown(image: Image.Image, max_side: int) -> Tensor:
+def _as_shown(image: Image.Image, max_side: int, enough: int | None = None) -> Tensor:
     # Loading turns a TIFF upright and drops its tag, so it must come before the tag is read.
     image.load()
     turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
@@ -149,6 +142,8 @@ def _as_shown(image: Image.Image, max_side: int) -> Tensor:
     mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
     if image.mode != mode:
         image = image.convert(mode)
+    if enough and min(image.size) >= 2 * enough:
+        image = image.reduce(min(image.size) // enough)
     if max(image.size) > max_side:
         size = own_size(image.height, image.width, max_side)[::-1]
         image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)

@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.folders import list_images
-from ssnet_torch.models.fitting.solving import outputs_for
-from ssnet_torch.models.inference import Outputs, run_files
+from ssnet_torch.models.inference import Outputs, outputs_for, run_files
 from ssnet_torch.retrieval.describer import Describer
 from ssnet_torch.retrieval.model_files import read, writing
 from ssnet_torch.retrieval.search import exact_search

@@ -10,7 +10,8 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.evaluation.protocols import measure_each, seeds_of, settings_for_each
 from ssnet_torch.evaluation.results import Result
-from ssnet_torch.models.fitting.solving import fit_to_images, outputs_for
+from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
 from ssnet_torch.retrieval.metrics import retrieval_metrics
 from ssnet_torch.runtime.devices import autocast, usable_device

@@ -1,10 +1,14 @@
 """Where, and at what precision, a model runs outside Lightning."""
 
+import itertools
+import sys
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map
+
+from ssnet_torch.runtime.ranks import rank_and_size
 
 _HALVES = {"32-true": None, "bf16-mixed": torch.bfloat16, "16-mixed": torch.float16}
 
@@ -30,9 +34,46 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, _HALVES[precision], enabled=_HALVES[precision] is not None)
 
 
+def print_device(device: torch.device) -> None:
+    """Tell a command's user where it runs, in one line on stderr from the first rank."""
+    rank, size = rank_and_size()
+    if rank == 0:
+        name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
+        print(f"Device: {device}{name}{f', in {size} processes' if size > 1 else ''}", file=sys.stderr)
+
+
+def default_batch_size(device: torch.device, side: int | None) -> int:
+    """Images in a pass without gradients. A GPU needs many small ones to be kept busy; a CPU gains nothing by more."""
+    return min(max(2**22 // side**2, 16), 64) if device.type == "cuda" and side else 16
+
+
+def device_of(module: nn.Module) -> torch.device:
+    """Where a module's weights are; the CPU if it has none."""
+    tensors = itertools.chain(module.parameters(), module.buffers())
+    return next((tensor.device for tensor in tensors), torch.device("cpu"))
+
+
 def to_device_of(module: nn.Module, inputs: Any) -> Any:
-    """Move a tensor, or a list or dataclass of them, to the module's device."""
-    device = next((tensor.device for tensor in (*module.parameters(), *module.buffers())), None)
+    """Move a tensor, or a list or dataclass of them, to the module's device. A module without weights takes any."""
+    weight = next(itertools.chain(module.parameters(), module.buffers()), None)
+    return inputs if weight is None else to_device(inputs, weight.device)
+
+
+def to_device(inputs: Any, device: torch.device) -> Any:
+    """Move the tensors in a batch. A list of uint8 images goes to a GPU in one copy, with no wait for the host."""
     # Only CUDA keeps the source alive until an unfinished copy is done.
-    to_cuda = device is not None and device.type == "cuda"
-    return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=to_cuda), inputs)
+    to_cuda = device.type == "cuda"
+
+    def packs(part: Any) -> bool:
+        images = part if to_cuda and isinstance(part, list) else []
+        return bool(images) and all(isinstance(x, Tensor) and x.is_cpu and x.dtype == torch.uint8 for x in images)
+
+    def move(part: Any) -> Any:
+        if not packs(part):
+            return part.to(device, non_blocking=to_cuda) if isinstance(part, Tensor) else part
+        sizes = [image.numel() for image in part]
+        pinned = torch.empty(sum(sizes), dtype=torch.uint8, pin_memory=True)
+        pieces = torch.cat([image.flatten() for image in part], out=pinned).to(device, non_blocking=True).split(sizes)
+        return [piece.view(image.shape) for piece, image in zip(pieces, part, strict=True)]
+
+    return tree_map(move, inputs, is_leaf=packs)
