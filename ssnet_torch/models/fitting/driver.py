@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from ssnet_torch.functional.core.precision import widen
 from ssnet_torch.models.fitting.interception import run_until_stopped, split_batch, stopping_at
 from ssnet_torch.models.fitting.sampling import RowSample
-from ssnet_torch.models.heads.layers import Head, KernelHead, exact_rows, solve_head
+from ssnet_torch.models.heads.layers import Head, KernelHead
+from ssnet_torch.models.heads.solve import exact_rows, solve_head
 from ssnet_torch.models.heads.spool import Spool
 from ssnet_torch.models.labels import take_labelling
 from ssnet_torch.nn.fittable import Fittable
@@ -98,7 +99,8 @@ def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tu
                 labels.append(step_labels)
                 if rank_and_size()[0] == 0:
                     spool.append(rows)
-            return _solve_once(head, lambda: solve_head(head, spool.finish(), torch.cat(labels)))
+            solved = _solve_once(head, lambda: solve_head(head, spool.finish(), torch.cat(labels)))
+            return solved.logits, solved.labels
 
 
 def _fit_stage(stage: Fittable, rows: Tensor, seed: int) -> None:

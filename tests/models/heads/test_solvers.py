@@ -7,9 +7,10 @@ from sklearn.svm import SVC
 
 from ssnet_torch import fit
 from ssnet_torch.models.heads import centred, ridge, svm
-from ssnet_torch.models.heads import layers as heads
+from ssnet_torch.models.heads import solve as heads
 from ssnet_torch.models.heads.calibration import calibrate
-from ssnet_torch.models.heads.layers import KernelHead, LinearHead, solve_head
+from ssnet_torch.models.heads.layers import KernelHead, LinearHead
+from ssnet_torch.models.heads.solve import solve_head
 from ssnet_torch.models.heads.spool import Spool
 from ssnet_torch.nn import IntersectionKernel
 
