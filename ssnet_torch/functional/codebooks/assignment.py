@@ -10,13 +10,19 @@ from ssnet_torch.functional.core.checks import check_rows
 from ssnet_torch.functional.core.masks import masked, nan_unless_finite
 from ssnet_torch.functional.core.precision import full_precision, widen
 from ssnet_torch.functional.core.products import matmul
-from ssnet_torch.kernels.nearest import nearest, nearest_form
 
 
 def check_neighbors(neighbors: int, num_codewords: int) -> None:
     """Raise unless a codebook has that many codewords to give."""
     if not 0 < neighbors <= num_codewords:
         raise ValueError(f"Cannot take {neighbors} neighbours among {num_codewords} codewords.")
+
+
+def nearest_form(codebook: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Nearer codewords score higher in ``(x - center) @ weight.T + bias``. Centring keeps a large offset harmless."""
+    center = codebook.detach().mean(0)
+    weight = codebook - center
+    return center, weight, -0.5 * weight.square().sum(1)
 
 
 @full_precision
@@ -31,8 +37,13 @@ def nearest_codewords(x: Tensor, codebook: Tensor, count: int = 1) -> Tensor:
     if codebook.ndim != 2 or x.shape[-1] != codebook.shape[1]:
         raise ValueError(f"Expected a codebook of shape (K, {x.shape[-1]}), got {tuple(codebook.shape)}.")
     check_neighbors(count, len(codebook))
-    index = nearest(x.detach().flatten(0, -2), codebook.detach().to(x.dtype), count)
-    return index.view(*x.shape[:-1], count)
+    center, weight, bias = nearest_form(codebook.detach().to(x.dtype))
+    indices = []
+    # A chunk's scores fit in a CPU's cache, or keep a GPU busy.
+    for chunk in x.detach().flatten(0, -2).split(max(1, (2**20 if x.is_cpu else 2**26) // len(codebook))):
+        scores = torch.addmm(bias, chunk - center, weight.T)
+        indices.append((scores.max(1, keepdim=True) if count == 1 else scores.topk(count)).indices)
+    return torch.cat(indices).view(*x.shape[:-1], count)
 
 
 @full_precision

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ssnet_torch.functional.codebooks.assignment import nearest_codewords
 from ssnet_torch.functional.codebooks.mixture import posteriors
-from ssnet_torch.kernels.product import product
+from ssnet_torch.functional.core.products import matmul
 
 
 def check_sample(rows: Tensor, num_codewords: int) -> None:
@@ -113,8 +113,8 @@ def reconstruction_sigma(rows: Tensor, codebook: Tensor) -> Tensor:
     rows, codebook = rows - offset, codebook - offset
     spread = rows.square().mean().sqrt()
     candidates = torch.where(spread > 0, spread, 1) * 2 ** torch.arange(-4, 2.1, 0.25, device=rows.device)
-    scores = product(rows, codebook.T, -0.5 * codebook.square().sum(1))
-    errors = [F.mse_loss(product(posteriors(scores / sigma**2), codebook), rows) for sigma in candidates]
+    scores = matmul(rows, codebook.T, -0.5 * codebook.square().sum(1))
+    errors = [F.mse_loss(matmul(posteriors(scores / sigma**2), codebook), rows) for sigma in candidates]
     # Well-separated clusters are rebuilt alike by all small sigmas, and the largest of those has the best gradients.
     error = torch.stack(errors)
     return candidates[error <= 1.001 * error.min()].max()

@@ -9,9 +9,8 @@ from ssnet_torch.functional.codebooks.codes import expand_codes
 from ssnet_torch.functional.core.checks import check_rows
 from ssnet_torch.functional.core.masks import masked, nan_unless_finite
 from ssnet_torch.functional.core.normalize import safe_rsqrt
-from ssnet_torch.functional.core.precision import full_precision
-from ssnet_torch.functional.second_order.spectral import widest
-from ssnet_torch.functional.second_order.symmetric import gram
+from ssnet_torch.functional.core.precision import full_precision, widest
+from ssnet_torch.functional.core.products import matmul
 
 
 def llc(x: Tensor, codebook: Tensor, mask: Tensor | None = None, *, neighbors: int = 5, ridge: float = 1e-4) -> Tensor:
@@ -39,7 +38,7 @@ def llc_pairs(x: Tensor, codebook: Tensor, neighbors: int, ridge: float) -> tupl
         raise ValueError(f"ridge must be positive, got {ridge}.")
     index = nearest_codewords(x, codebook, neighbors)
     offsets = x[:, :, None] + F.embedding(index, -codebook.to(x.dtype))
-    products = gram(offsets.mT)
+    products = matmul(offsets, offsets.mT)
     trace = products.diagonal(dim1=2, dim2=3).sum(2)[..., None, None]
     system = products * safe_rsqrt(trace).square() + ridge * torch.eye(neighbors, dtype=x.dtype, device=x.device)
     # Compiled under autocast, a float32 solve would get a half-precision backward.

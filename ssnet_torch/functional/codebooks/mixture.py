@@ -1,7 +1,6 @@
 """Densities and posteriors under a mixture of Gaussians with diagonal covariances."""
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +14,7 @@ NEGLIGIBLE = 1e-6
 """Priors and posteriors below this count as zero, as in VLFeat."""
 
 
-# The score of a component that has no say. Minus infinity would give NaN in a product with zero.
+# The score of a component that is ignored. Minus infinity would give NaN in a product with zero.
 _NEVER = -1e30
 
 
@@ -33,28 +32,14 @@ def linear_form(means: Tensor, variances: Tensor, priors: Tensor) -> tuple[Tenso
     return center, torch.cat([pull, -0.5 * precisions, bias.masked_fill(priors < NEGLIGIBLE, _NEVER)[:, None]], dim=1)
 
 
-class _Lift(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, y: Tensor, ones: Tensor) -> Tensor:
-        lifted = torch.cat([y, y, ones], dim=-1)
-        lifted[..., y.shape[-1] : -1].square_()
-        ctx.save_for_backward(lifted)
-        return lifted
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        y = ctx.saved_tensors[0][..., : grad.shape[-1] // 2]
-        return torch.addcmul(grad[..., : y.shape[-1]], grad[..., y.shape[-1] : -1], y, value=2), None
-
-
 def lift(x: Tensor, center: Tensor, mask: Tensor | None = None, *, squares: bool = True) -> Tensor:
     """``cat([y, y * y, 1])`` or ``cat([y, 1])`` of ``y = x - center``, and zeros outside the mask.
 
-    The column of ones lets a bias, and a sum of weights, ride inside a product, which spares a pass over N x K.
+    With the column of ones, a product also adds a bias or sums the weights, which spares a pass over N x K.
     """
     y = masked(x - center, mask)
     ones = torch.ones_like(x[..., :1]) if mask is None else mask[..., None].to(x.dtype)
-    return _Lift.apply(y, ones) if squares else torch.cat([y, ones], dim=-1)
+    return torch.cat([y, y * y, ones] if squares else [y, ones], dim=-1)
 
 
 @full_precision
@@ -64,24 +49,8 @@ def log_densities(x: Tensor, means: Tensor, variances: Tensor, priors: Tensor) -
     return matmul(lift(x, center), weight.T)
 
 
-class _Posteriors(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, densities: Tensor) -> Tensor:
-        # Detached, or torch 2.11 compiles the gradient of this in-place step to zero.
-        shares = F.threshold(densities.softmax(-1), NEGLIGIBLE, 0.0, inplace=True).detach()
-        ctx.save_for_backward(shares)
-        return shares
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return posteriors_backward(grad, *ctx.saved_tensors)
-
-
 def posteriors(densities: Tensor) -> Tensor:
     """``(..., K)`` membership probabilities, from the result of :func:`log_densities`."""
-    return _Posteriors.apply(densities)
-
-
-def posteriors_backward(grad: Tensor, shares: Tensor) -> Tensor:
-    """The log densities' gradient. What counts as zero gets none, since subnormal numbers slow products down."""
-    return torch.ops.aten._softmax_backward_data(grad, shares, -1, grad.dtype)
+    # Scores far below the best would give subnormal shares and gradients, which slow products down.
+    shares = F.threshold(densities - densities.detach().amax(-1, keepdim=True), -40.0, _NEVER).softmax(-1)
+    return F.threshold(shares, NEGLIGIBLE, 0.0)

@@ -67,3 +67,22 @@ def region_vlads(x: Tensor, codebook: Tensor, partitions: Partitions, sigma: flo
     slots = [(torch.where(region < 0, -1, region * size + index), count * size) for region, count in partitions]
     sums = pool_partitions(residuals, slots, "sum").flatten(1)
     return (sums + nan_unless_finite(sums)).unflatten(1, (-1, codebook.numel()))
+
+
+@full_precision
+def projected_vlad(
+    x: Tensor, projection: Tensor, origin: Tensor, codebook: Tensor, sigma: float | Tensor, mask: Tensor | None
+) -> Tensor:
+    """``(B, K * D)`` soft :func:`vlad` of ``(x - origin) @ projection.T``, for a ``(D, C)`` projection.
+
+    Scores and sums are linear in the ``(B, N, C)`` rows, so K codewords and K sums are projected in place of the N
+    rows. Those outside the mask must be finite.
+    """
+    projection = projection.to(x.dtype)
+    codebook = codebook.to(x.dtype) + matmul(origin[None].to(x.dtype), projection.T)
+    center, weight = soft_form(codebook, sigma)
+    bias = weight[:, -1] - (weight[:, :-1] * center).sum(1)
+    # As a batch of products, this reads the rows in whatever layout they have.
+    scores = matmul(x, matmul(weight[:, :-1], projection).T.expand(x.shape[0], -1, -1), bias)
+    shares = masked(posteriors(scores), mask)
+    return (matmul(matmul(shares.mT, x), projection.T) - shares.sum(1)[..., None] * codebook).flatten(1)

@@ -5,8 +5,9 @@ from torch import Tensor
 
 
 def eager_on_cpu(x: Tensor) -> bool:
-    """Whether values can be read without waiting for a GPU, and without fixing a traced model to them."""
-    return x.is_cpu and not torch.compiler.is_compiling() and not torch.jit.is_tracing()
+    """Whether values can be read: without waiting for a GPU, and outside tracing and ``torch.func``."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+    return x.is_cpu and not traced
 
 
 def masked(rows: Tensor, mask: Tensor | None) -> Tensor:

@@ -1,4 +1,4 @@
-"""Power and L2 normalisation, with gradients that are finite at zero."""
+"""Power, L1 and L2 normalisation and standardisation, with gradients that are finite at zero."""
 
 from typing import Any
 
@@ -6,24 +6,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssnet_torch.functional.core.masks import count_rows
 from ssnet_torch.functional.core.precision import full_precision
 
 _MAX_SLOPE = 1e3
 
 
 class _SignedPower(torch.autograd.Function):
+    generate_vmap_rule = True
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, alpha: float) -> Tensor:
-        ctx.save_for_backward(x)
-        ctx.alpha = alpha
-        # Compiled by torch 2.11, a function whose output comes straight from an in-place step gets a zero gradient.
-        return x.abs().pow_(alpha).mul_(x.sign()).detach()
+    def forward(x: Tensor, alpha: float) -> Tensor:
+        return x.abs().pow(alpha) * x.sign()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor, float], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0])
+        ctx.alpha = inputs[1]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        (x,) = ctx.saved_tensors
-        slope = x.abs().pow_(ctx.alpha - 1).clamp(max=_MAX_SLOPE / ctx.alpha)
-        return slope.mul_(ctx.alpha).mul_(grad), None
+        (x,), alpha = ctx.saved_tensors, ctx.alpha
+        # The slope is past its cap here already. Stopping short of zero keeps the second derivative finite.
+        least = max((alpha / _MAX_SLOPE) ** (1 / (1 - alpha)) / 2, torch.finfo(x.dtype).tiny ** 0.5)
+        return grad * (alpha * x.abs().clamp(min=least).pow(alpha - 1)).clamp(max=_MAX_SLOPE), None
 
 
 @full_precision
@@ -53,41 +59,6 @@ def safe_rsqrt(x: Tensor) -> Tensor:
     return F.threshold(x.nan_to_num(torch.nan, torch.nan), torch.finfo(x.dtype).tiny ** 0.5, torch.inf).rsqrt()
 
 
-class _SumOfSquares(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, axes: tuple[int, ...]) -> Tensor:
-        ctx.save_for_backward(x)
-        return (x * x).sum(axes, keepdim=True)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return ctx.saved_tensors[0] * (2 * grad), None
-
-
-def sum_of_squares(x: Tensor, *axes: int) -> Tensor:
-    """The axes are kept. Its backward is one pass over x, where autograd's is three."""
-    return _SumOfSquares.apply(x, axes)
-
-
-class _UnitLength(torch.autograd.Function):
-    """The scale is an output as well, so that the backward can itself be differentiated.
-
-    The result is not saved, since a dropout after a pool may change it in place.
-    """
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        scale = safe_rsqrt((x * x).sum(-1, keepdim=True))
-        ctx.save_for_backward(x, scale)
-        return x * scale, scale
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor, grad_scale: Tensor) -> Tensor:
-        x, scale = ctx.saved_tensors
-        along = ((grad * x).sum(-1, keepdim=True) + grad_scale) * scale * scale
-        return torch.addcmul(grad, x, along, value=-1).mul_(scale)
-
-
 @full_precision
 def l2_normalize(x: Tensor) -> Tensor:
     """Scale the last axis to unit length. A zero vector stays zero and gets a zero gradient.
@@ -97,7 +68,7 @@ def l2_normalize(x: Tensor) -> Tensor:
         tensor([[0.6000, 0.8000],
                 [0.0000, 0.0000]])
     """
-    return _UnitLength.apply(x)[0]
+    return x * safe_rsqrt(x.square().sum(-1, keepdim=True))
 
 
 def l1_normalize(x: Tensor) -> Tensor:
@@ -108,4 +79,17 @@ def l1_normalize(x: Tensor) -> Tensor:
 
 def intra_normalize(terms: Tensor, power: float) -> Tensor:
     """Divide each codeword's part of ``(..., orders, K, C)`` terms by a power of its length."""
-    return terms * power_normalize(safe_rsqrt(sum_of_squares(terms, -3, -1)), power)
+    return terms * power_normalize(safe_rsqrt(terms.square().sum((-3, -1), keepdim=True)), power)
+
+
+def standardize(x: Tensor, mask: Tensor | None) -> Tensor:
+    """Subtract the mean of all an image's ``(B, N, C)`` values, and divide by their root mean square.
+
+    Dividing by the deviation instead would blow a constant map's rounding errors up. Rows outside the ``(B, N)`` mask
+    must come in as zeros. They do not leave as zeros, so what follows must apply the mask.
+    """
+    count = count_rows(x, mask) * x.shape[2]
+    # Dividing by the peak keeps the squares in range. It cancels out, so it needs no gradient.
+    y = x / x.detach().abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
+    scale = safe_rsqrt(y.square().sum((1, 2), keepdim=True) / count)
+    return (y - y.sum((1, 2), keepdim=True) / count) * scale

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.kernels.product import product
+from ssnet_torch.functional.core.products import matmul
 
 _LEAST_SPREAD = 0.3
 
@@ -40,11 +40,11 @@ def principal_components(rows: Tensor, count: int) -> tuple[Tensor, Tensor]:
     gram = rows.new_zeros(tall.shape[1], tall.shape[1], dtype=torch.float64)
     for block in tall.split(4096):
         block = block.double()
-        gram += product(block.T, block)
+        gram += block.T @ block
     values, vectors = torch.linalg.eigh(gram / n)
     values, components = values.flip(0)[:count].clamp(min=0), vectors.flip(1)[:, :count].T.to(rows.dtype)
     if n < width:
-        components = F.normalize(product(components, rows), dim=1) * (values > 1e-10 * values[0])[:, None]
+        components = F.normalize(matmul(components, rows), dim=1) * (values > 1e-10 * values[0])[:, None]
     components = components * components.gather(1, components.abs().argmax(1, keepdim=True)).sign()
     missing = count - len(values)
     return F.pad(components, (0, 0, 0, missing)), F.pad(values, (0, missing)).to(rows.dtype)

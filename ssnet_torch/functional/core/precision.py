@@ -16,13 +16,18 @@ def widen(value: Any) -> Any:
     return value.float() if isinstance(value, Tensor) and value.dtype in (torch.float16, torch.bfloat16) else value
 
 
+def widest(x: Tensor) -> Tensor:
+    """``x`` in float64 on devices that have it."""
+    return x if x.device.type == "mps" else x.double()
+
+
 def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     """Run a function with autocast off and its half-precision tensor arguments widened to float32."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> T:
         device = next(value.device for value in (*args, *kwargs.values()) if isinstance(value, Tensor))
-        with torch.autocast(device.type, enabled=False):
+        with torch.autocast("cpu" if device.type == "meta" else device.type, enabled=False):
             return function(*[widen(value) for value in args], **{key: widen(value) for key, value in kwargs.items()})
 
     return wrapper

@@ -9,13 +9,13 @@ from ssnet_torch.functional.core.precision import full_precision
 
 @full_precision
 def count_sketch(x: Tensor, order: Tensor, signs: Tensor, out_features: int) -> Tensor:
-    """Deal the entries of ``(B, C)`` vectors round into F buckets, with signs, and sum each bucket: ``(B, F)``.
+    """Count sketch of ``(B, C)`` vectors: permute, flip signs, and sum into F buckets.
 
     With a random order and random signs, dot products are kept on average.
 
     Args:
         x: ``(B, C)``.
-        order: ``(C,)`` int64, a permutation: the entries in the order in which they are dealt.
+        order: ``(C,)`` int64, a permutation. Entry ``order[i]`` goes to bucket ``i % F``.
         signs: ``(C,)`` of 1 and -1, in that order.
         out_features: F.
 
@@ -29,7 +29,7 @@ def count_sketch(x: Tensor, order: Tensor, signs: Tensor, out_features: int) -> 
     if x.is_cpu:
         buckets = torch.empty_like(order).scatter(0, order, torch.arange(width, device=x.device) % out_features)
         signed = x * torch.empty_like(signs).scatter(0, order, signs).to(x.dtype)
-        return x.new_zeros(x.shape[0], out_features).scatter_add_(1, buckets.expand_as(x), signed)
+        return x.new_zeros(x.shape[0], out_features).scatter_add(1, buckets.expand_as(x), signed)
     # Equal buckets make the sum a plain reduction, which unlike a scatter is deterministic on a GPU.
-    dealt = F.pad(torch.gather(x, 1, order.expand_as(x)) * signs, (0, -width % out_features))
-    return dealt.unflatten(1, (dealt.shape[1] // out_features, out_features)).sum(1)
+    signed = F.pad(torch.gather(x, 1, order.expand_as(x)) * signs, (0, -width % out_features))
+    return signed.unflatten(1, (signed.shape[1] // out_features, out_features)).sum(1)

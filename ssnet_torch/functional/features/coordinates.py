@@ -27,4 +27,4 @@ def append_coordinates(x: Tensor, xy: Tensor, alpha: float, angle: Tensor | None
     if angle is not None:
         xy = torch.cat([xy, 0.5 * torch.stack([angle.cos(), angle.sin()], dim=-1)], dim=-1)
     factors = torch.cat([x.new_full(x.shape[-1:], math.sqrt(1 - alpha)), x.new_full(xy.shape[-1:], math.sqrt(alpha))])
-    return torch.cat([x, xy.to(x.dtype)], dim=-1).mul_(factors)
+    return torch.cat([x, xy.to(x.dtype)], dim=-1) * factors

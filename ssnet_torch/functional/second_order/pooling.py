@@ -13,11 +13,12 @@ from torch import Tensor
 
 from ssnet_torch.functional.core.checks import check_mask
 from ssnet_torch.functional.core.masks import count_rows, masked, nan_unless_finite
-from ssnet_torch.functional.core.normalize import safe_rsqrt, sum_of_squares
-from ssnet_torch.functional.core.precision import full_precision
-from ssnet_torch.functional.second_order.newton_schulz import iterated_sqrt, wide_enough
-from ssnet_torch.functional.second_order.spectral import spectral_log1p, spectral_sqrt, widest
-from ssnet_torch.functional.second_order.symmetric import gram, upper, upper_congruence
+from ssnet_torch.functional.core.normalize import safe_rsqrt
+from ssnet_torch.functional.core.precision import full_precision, widest
+from ssnet_torch.functional.core.products import matmul
+from ssnet_torch.functional.second_order.newton_schulz import iterated_sqrt, newton_schulz, wide_enough
+from ssnet_torch.functional.second_order.spectral import spectral_log1p, spectral_sqrt
+from ssnet_torch.functional.second_order.symmetric import upper, upper_congruence
 from ssnet_torch.kernels.second_order_max import outer_max
 
 
@@ -43,16 +44,16 @@ def _mean_product(products: Tensor, rows: Tensor, mask: Tensor | None, unit: boo
 def _of_smaller(rows: Tensor, wide: Tensor, mask: Tensor | None, unit: bool, function: Callable[..., Tensor]) -> Tensor:
     """Upper of ``function(A)``, formed from the rows in a wider dtype. With ``divided``, the function is g."""
     if rows.shape[1] < rows.shape[2]:
-        g, factor = _mean_product(gram(wide.mT), wide, mask, unit)
+        g, factor = _mean_product(matmul(wide, wide.mT), wide, mask, unit)
         return upper_congruence(rows, function(g, divided=True) * factor)
-    return upper(function(_mean_product(gram(wide), wide, mask, unit)[0], divided=False)).to(rows.dtype)
+    return upper(function(_mean_product(matmul(wide.mT, wide), wide, mask, unit)[0], divided=False)).to(rows.dtype)
 
 
 @full_precision
 def unit_rms(x: Tensor, mask: Tensor | None = None) -> Tensor:
     """Scale each image's ``(B, N, C)`` features so that the mean eigenvalue of their mean outer product is one."""
     rows = _rows(x, mask)
-    energy = sum_of_squares(rows, 1, 2) / (count_rows(rows, mask) * x.shape[2])
+    energy = rows.square().sum((1, 2), keepdim=True) / (count_rows(rows, mask) * x.shape[2])
     return x if x.shape[1] == 0 else rows * safe_rsqrt(energy)
 
 
@@ -72,7 +73,7 @@ def second_order_average(x: Tensor, mask: Tensor | None = None) -> Tensor:
         tensor([[ 5., -5., 10.]])
     """
     rows = _rows(x, mask)
-    return upper(_mean_product(gram(rows), rows, mask, unit=False)[0])
+    return upper(_mean_product(matmul(rows.mT, rows), rows, mask, unit=False)[0])
 
 
 @full_precision
@@ -112,7 +113,7 @@ def second_order_log(x: Tensor, mask: Tensor | None = None, *, eps: float) -> Te
     triangles = second_order_log1p(x, mask, eps=eps)
     index = torch.arange(x.shape[2], device=x.device)
     diagonal = (index * (2 * x.shape[2] - index + 1) // 2).expand(x.shape[0], -1)
-    return triangles.scatter_add_(1, diagonal, triangles.new_full(diagonal.shape, math.log(eps)))
+    return triangles.scatter_add(1, diagonal, triangles.new_full(diagonal.shape, math.log(eps)))
 
 
 @full_precision
@@ -136,4 +137,5 @@ def second_order_sqrt(
     rows = _rows(x, mask)
     if iterations is None:
         return _of_smaller(rows, widest(rows), mask, unit, spectral_sqrt)
-    return _of_smaller(rows, wide_enough(rows, iterations), mask, unit, partial(iterated_sqrt, iterations=iterations))
+    root = partial(newton_schulz if unit else iterated_sqrt, iterations=iterations)
+    return _of_smaller(rows, wide_enough(rows, iterations), mask, unit, root)

@@ -5,9 +5,8 @@ from torch import Tensor, nn
 from ssnet_torch.functional.codebooks.codes import whole_images
 from ssnet_torch.functional.core.checks import check_maps
 from ssnet_torch.functional.core.local_features import cell_rows
-from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize
+from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize, standardize
 from ssnet_torch.functional.core.precision import widen
-from ssnet_torch.functional.core.standardize import standardize
 from ssnet_torch.nn.codebooks.encoder import Encoder
 from ssnet_torch.nn.features.pca import PCA
 

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.codebooks.gmm import gaussian_mixture
 from ssnet_torch.functional.codebooks.mixture import log_densities, posteriors
+from ssnet_torch.functional.codebooks.mixture_fitting import gaussian_mixture
 from ssnet_torch.functional.core.checks import check_mask, check_width
 from ssnet_torch.functional.core.masks import masked
 from ssnet_torch.functional.core.precision import widen

@@ -7,8 +7,7 @@ from torch import Tensor
 
 from ssnet_torch.functional.codebooks.assignment import hard_assign
 from ssnet_torch.functional.codebooks.codes import Partitions, joined_sizes
-from ssnet_torch.functional.codebooks.projected_vlad import projected_vlad
-from ssnet_torch.functional.codebooks.vlad import region_vlads, soft_shares
+from ssnet_torch.functional.codebooks.vlad import projected_vlad, region_vlads, soft_shares
 from ssnet_torch.functional.core.masks import count_rows
 from ssnet_torch.nn.codebooks.codebook_pool import CodebookPool
 from ssnet_torch.nn.codebooks.encoder import ResidualEncoder
