@@ -13,7 +13,7 @@ from kornia.feature import DenseSIFTDescriptor
 from benchmarks.timing import Case
 from ssnet_torch.functional.features.dense_sift import dense_sift
 from ssnet_torch.functional.features.images import resize
-from ssnet_torch.kernels.dense_sift import grid_length
+from ssnet_torch.kernels.dense_sift.op import grid_length
 from tests.reference.vlfeat_sift import LIBRARY, VLFeatSIFT
 
 STEP = 4

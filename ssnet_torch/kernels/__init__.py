@@ -1,4 +1,4 @@
-"""Hand-written loops (Numba on the CPU, Triton on CUDA), registered with ``torch.library``. Private."""
+"""Hand-written operators. Each folder registers one in op.py, with Numba loops in cpu.py and Triton ones in cuda.py."""
 
 import os
 

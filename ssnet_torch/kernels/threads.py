@@ -2,11 +2,15 @@
 
 import contextlib
 import ctypes
+import functools
+import hashlib
+import inspect
 import itertools
 import math
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import numba
@@ -19,22 +23,25 @@ _OPENMP_PARALLEL = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None
 _TASK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
-def jit(function: Callable[..., Any], **options: bool) -> Any:
+@functools.cache
+def _source_digest(folder: Path) -> str:
+    paths = sorted([*folder.glob("*.py"), *Path(__file__).parent.glob("*.py")])
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
+
+
+def jit(function: Callable[..., Any]) -> Any:
     """Compile a loop that releases the GIL. Sums may be reordered, but NaN and inf keep their meaning."""
-    fastmath = {"reassoc", "nsz", "contract"}
-    compiled = numba.njit(nogil=True, fastmath=fastmath, error_model="numpy", **options)(function)
+    # Numba's cache notices an edit only to the loop's own file. It is keyed by name, so the name gets a digest of the
+    # files that helpers and constants may come from: those of the loop's folder, and of this one.
+    function.__qualname__ += "_" + _source_digest(Path(inspect.getfile(function)).parent)
+    compiled = numba.njit(nogil=True, fastmath={"reassoc", "nsz", "contract"}, error_model="numpy")(function)
     # Numba has nowhere to keep its cache when the package and the home folder are both read-only.
     with contextlib.suppress(RuntimeError):
         compiled.enable_caching()
     return compiled
 
 
-def inlined(function: Callable[..., Any]) -> Any:
-    """:func:`jit` for a step that is taken for each row, where a call would cost as much as the step."""
-    return jit(function, forceinline=True)
-
-
-@inlined
+@jit
 def finite(x: float) -> bool:
     """Numba's ``np.isfinite`` looks at ``x - x``, which the compiler may make zero where sums can be reordered."""
     return abs(x) < math.inf

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ssnet_torch.kernels.blocks import block_product, transposed_block_product
+from ssnet_torch.kernels.blocks.op import block_matmul, block_product, transposed_block_product
 
 
 @pytest.mark.parametrize(("width", "depth"), [(1, 1), (3, 130), (17, 64)])
@@ -20,5 +20,4 @@ def test_equals_the_dense_products(device, width, depth):
 def test_opcheck(device):
     terms, weight = (torch.randn(shape, device=device, requires_grad=True) for shape in [(4, 3), (3, 3, 5)])
     rows, columns = torch.tensor([[0, 2, 1, 2], [0, 0, 2, 2]], device=device)
-    torch.library.opcheck(block_product, (terms, rows, columns, weight, 3))
-    torch.library.opcheck(transposed_block_product, (terms.detach(), rows, columns, weight[0].detach(), 3))
+    torch.library.opcheck(block_matmul, (terms, rows, columns, weight, 3))

@@ -1,6 +1,6 @@
 import torch
 
-from ssnet_torch.kernels.dense_sift import upright_sift
+from ssnet_torch.kernels.dense_sift.op import upright_sift
 
 
 def test_opcheck():

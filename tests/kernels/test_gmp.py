@@ -1,14 +1,14 @@
 import pytest
 import torch
 
-from ssnet_torch.kernels.gmp import _spans, backward_in_torch, gmp_weights, gmp_weights_backward, weights_in_torch
-from ssnet_torch.kernels.gmp_system import solve, solve_singly
+from ssnet_torch.kernels.gmp.op import _spans, backward_op, forward_op, gmp_backward, gmp_forward, gmp_weights
+from ssnet_torch.kernels.gmp.system import solve, solve_singly
 
 
 def test_opcheck(device):
     codes = torch.randn(2, 4, 9, device=device).mT.requires_grad_()
     xy = torch.rand(2, 9, 2, device=device, requires_grad=True)
-    torch.library.opcheck(gmp_weights, (codes, xy, torch.randint(-1, 3, (2, 9), device=device), 3, 1.0, 0.1, 1.0))
+    torch.library.opcheck(forward_op, (codes, xy, torch.randint(-1, 3, (2, 9), device=device), 3, 1.0, 0.1, 1.0))
 
 
 @pytest.mark.parametrize(("length", "width", "count"), [(60, 37, 5), (9, 1, 20), (700, 500, 2)])
@@ -16,8 +16,8 @@ def test_the_products_that_a_gpu_uses_equal_the_cpus_loops(length, width, count)
     codes, xy = torch.randn(2, length, width) / width**0.5, torch.rand(2, length, 2)
     inputs = codes, xy, torch.randint(-1, count, (2, length)), count, 1.0, 0.1, 0.7
     outputs, upstream = gmp_weights(*inputs), torch.randn(2, length, dtype=torch.float64)
-    torch.testing.assert_close(weights_in_torch(*inputs), outputs)
-    gradients = (backward(upstream, *outputs, *inputs, True) for backward in (backward_in_torch, gmp_weights_backward))
+    torch.testing.assert_close(gmp_forward(*inputs), outputs)
+    gradients = (backward(upstream, *outputs, *inputs, True) for backward in (gmp_backward, backward_op))
     torch.testing.assert_close(*gradients)
 
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ssnet_torch.kernels import intersection
+from ssnet_torch.kernels.intersection import op
 from tests.reference import pyramid as reference
 
 both_terms = pytest.mark.parametrize("chi2", [False, True], ids=["minimum", "chi2"])
@@ -33,44 +33,44 @@ def check_nan_and_zeros(loops, chi2, device):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
 @pytest.mark.parametrize("shape", [(0, 2, 3), (2, 0, 3), (2, 3, 0), (1, 1, 1), (67, 130, 3), (5, 7, 2051)])
 def test_matches_the_broadcast_form(shape, chi2, dtype, device):
-    check_values_and_gradient(intersection, shape, chi2, dtype, device)
+    check_values_and_gradient(op, shape, chi2, dtype, device)
 
 
 @both_terms
 def test_a_set_against_itself(chi2, device):
     a = torch.rand(131, 9, dtype=torch.float64, device=device)
-    assert_close(intersection.pair_sums(a, a, chi2), reference.pair_sums(a, a, chi2))
+    assert_close(op.pair_sums(a, a, chi2), reference.pair_sums(a, a, chi2))
 
 
 @both_terms
 def test_nan_and_zeros(chi2, device):
-    check_nan_and_zeros(intersection, chi2, device)
+    check_nan_and_zeros(op, chi2, device)
 
 
 @both_terms
 def test_opcheck(chi2, device):
     a, b = torch.rand(5, 3, device=device).T.requires_grad_(), torch.rand(2, 5, device=device, requires_grad=True)
-    torch.library.opcheck(intersection.pair_sums, (a, b, chi2))
+    torch.library.opcheck(op.pair_sums_forward, (a, b, chi2))
 
 
 @pytest.mark.triton
 @both_terms
 @pytest.mark.parametrize(("shape", "dtype"), [((18, 131, 3), torch.float32), ((2, 3, 130), torch.float64)])
 def test_triton_matches_the_broadcast_form(shape, dtype, chi2, triton_device):
-    loops = pytest.importorskip("ssnet_torch.kernels.intersection_triton")
+    loops = pytest.importorskip("ssnet_torch.kernels.intersection.cuda")
     check_values_and_gradient(loops, shape, chi2, dtype, triton_device)
 
 
 @pytest.mark.triton
 @both_terms
 def test_triton_nan_and_zeros(chi2, triton_device):
-    check_nan_and_zeros(pytest.importorskip("ssnet_torch.kernels.intersection_triton"), chi2, triton_device)
+    check_nan_and_zeros(pytest.importorskip("ssnet_torch.kernels.intersection.cuda"), chi2, triton_device)
 
 
 @both_terms
 @pytest.mark.parametrize("pointer", ["*fp32", "*fp64"])
 def test_triton_compiles(pointer, chi2, compile_for_gpu):
-    from ssnet_torch.kernels.intersection_triton import backward_kernel, forward_kernel
+    from ssnet_torch.kernels.intersection.cuda import backward_kernel, forward_kernel
 
     for kernel, pointers in [(forward_kernel, 3), (backward_kernel, 4)]:
         signature = {name: pointer if i < pointers else "i32" for i, name in enumerate(kernel.arg_names[:-1])}

@@ -3,15 +3,17 @@ import torch
 from torch.testing import assert_close
 
 from ssnet_torch.functional.codebooks.statistics import mixture_statistics
-from ssnet_torch.kernels.mixture import sparse_statistics
 from tests.reference import encoders
 
 
 @pytest.mark.parametrize("length", [1, 97, 17_000])
-def test_equals_the_literal_sums(length):
+@pytest.mark.parametrize("dense", [False, True], ids=["no_gradient", "gradient"])
+def test_equals_the_literal_sums(length, dense, device):
     x, model = torch.randn(2, length, 3), (torch.randn(5, 3), 0.5 + torch.rand(5, 3), torch.full((5,), 0.2))
     partitions = [(torch.randint(0, 2, (2, length)), 2), (torch.randint(-1, 3, (2, length)), 3)]
-    counts, sums, likelihood = mixture_statistics(x, *model, partitions)
+    moved = [part.to(device, copy=True).requires_grad_(dense) for part in (x, *model)]
+    found = mixture_statistics(*moved, [(region.to(device), count) for region, count in partitions])
+    counts, sums, likelihood = (part.detach().cpu() for part in found)
 
     means, variances, priors = (part.double() for part in model)
     for b, rows in enumerate(x.double()):
@@ -56,15 +58,7 @@ def test_nan_does_not_reach_the_next_image_through_the_padding(width):
     assert torch.autograd.grad(sums.sum(), x)[0][1].isfinite().all()
 
 
-def arguments(label):
-    regions = torch.full((2, 1, 7), label)
-    return torch.randn(2, 7, 3), regions, 2, torch.randn(4, 3), torch.zeros(3), torch.randn(4, 7), 1e-6
-
-
-def test_opcheck():
-    torch.library.opcheck(sparse_statistics, arguments(1))
-
-
 def test_a_label_past_the_end_is_an_error():
+    model = torch.randn(4, 3), torch.ones(4, 3), torch.full((4,), 0.25)
     with pytest.raises(ValueError, match="only 2 regions"):
-        sparse_statistics(*arguments(2))
+        mixture_statistics(torch.randn(2, 7, 3), *model, [(torch.full((2, 7), 2), 2)])

@@ -1,13 +1,13 @@
 import pytest
 import torch
 
-from ssnet_torch.kernels import region_graph_numba
-from ssnet_torch.kernels.region_graph import region_graph
+from ssnet_torch.kernels.region_graph import cpu
+from ssnet_torch.kernels.region_graph.op import region_graph_forward
 
 
 def test_operator_is_well_registered(device):
     images = torch.rand(2, 3, 6, 5, device=device).mT.requires_grad_()
-    torch.library.opcheck(region_graph, (images, torch.randint(4, (2, 5, 6), device=device), 5))
+    torch.library.opcheck(region_graph_forward, (images, torch.randint(4, (2, 5, 6), device=device), 5))
 
 
 def check(accumulate, height, width, device):
@@ -36,19 +36,19 @@ SIZES = [(17, 20), (1, 300), (9, 1), (1, 1)]
 
 @pytest.mark.parametrize("size", SIZES)
 def test_sums_and_contacts(size):
-    check(region_graph_numba.accumulate, *size, "cpu")
+    check(cpu.accumulate, *size, "cpu")
 
 
 @pytest.mark.triton
 @pytest.mark.parametrize("size", SIZES)
 def test_triton_sums_and_contacts(size, triton_device):
-    from ssnet_torch.kernels import region_graph_triton
+    from ssnet_torch.kernels.region_graph import cuda
 
-    check(region_graph_triton.accumulate, *size, triton_device)
+    check(cuda.accumulate, *size, triton_device)
 
 
 def test_triton_kernel_compiles(compile_for_gpu):
-    from ssnet_torch.kernels.region_graph_triton import BLOCK, accumulate_kernel
+    from ssnet_torch.kernels.region_graph.cuda import BLOCK, accumulate_kernel
 
     signature = {"images": "*fp32", "labels": "*i64", "sums": "*fp64", "contacts": "*u8"}
     signature |= dict.fromkeys(["area", "width", "count"], "i32")

@@ -2,7 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ssnet_torch.kernels.second_order_max import outer_max, outer_max_backward
+from ssnet_torch.kernels.second_order_max.op import outer_max, outer_max_backward, outer_max_forward
 
 SHAPES = [(0, 2, 3), (1, 1, 1), (2, 37, 3), (1, 9, 130)]
 
@@ -45,7 +45,7 @@ def test_operator_keeps_nan(device):
 
 def test_opcheck(device):
     x = torch.randn(2, 4, 5, device=device).mT.requires_grad_()
-    torch.library.opcheck(outer_max, (x,))
+    torch.library.opcheck(outer_max_forward, (x,))
     _, winner, upstream, _ = broadcast(x)
     torch.library.opcheck(outer_max_backward, (upstream, x.detach(), winner))
 
@@ -53,31 +53,26 @@ def test_opcheck(device):
 @pytest.mark.triton
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
 def test_triton_matches_the_broadcast_form(shape, triton_device):
-    from ssnet_torch.kernels import second_order_max_triton as loops
+    from ssnet_torch.kernels.second_order_max import cuda as loops
 
     x = torch.randn(shape, device=triton_device)
     best, winner, upstream, gradient = broadcast(x)
-    results = torch.full_like(best, torch.nan), torch.full_like(winner, -1), torch.full_like(x, torch.nan)
-    loops.forward(x, *results[:2])
-    loops.backward(upstream, x, winner, results[2])
+    results = *loops.forward(x), loops.backward(upstream, x, winner)
     assert_close(results, (best, winner, gradient), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.triton
 def test_triton_keeps_nan(triton_device):
-    from ssnet_torch.kernels import second_order_max_triton as loops
+    from ssnet_torch.kernels.second_order_max import cuda as loops
 
     x = torch.randn(2, 5, 3, dtype=torch.float64, device=triton_device)
     x[0, 2, 0] = torch.nan
-    expected, winner, _, _ = broadcast(x)
-    best = torch.zeros_like(expected)
-    loops.forward(x, best, winner)
-    assert_close(best, expected, equal_nan=True)
+    assert_close(loops.forward(x)[0], broadcast(x)[0], equal_nan=True)
 
 
 @pytest.mark.parametrize("pointer", ["*fp32", "*fp64"])
 def test_triton_compiles_for_a_gpu(pointer, compile_for_gpu):
-    from ssnet_torch.kernels import second_order_max_triton as loops
+    from ssnet_torch.kernels.second_order_max import cuda as loops
 
     sizes = {"count": "i32", "width": "i32"}
     forward = {"x": pointer, "best": pointer, "winner": "*i32"} | sizes

@@ -1,3 +1,4 @@
+import importlib
 import multiprocessing
 import sys
 import threading
@@ -47,3 +48,19 @@ def test_a_forked_process_can_use_threads_too():
     process.start()
     process.join(60)
     assert process.exitcode == 0
+
+
+def test_an_edit_to_a_constant_in_another_file_takes_effect(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    source = "from constant import VALUE\nfrom ssnet_torch.kernels.threads import jit\nloop = jit(lambda: VALUE)"
+    (tmp_path / "loops.py").write_text(source)
+
+    def as_in_a_new_process(value):
+        (tmp_path / "constant.py").write_text(f"VALUE = {value}")
+        threads._source_digest.cache_clear()
+        loop = importlib.import_module("loops").loop
+        result = loop()
+        del sys.modules["loops"], sys.modules["constant"]
+        return result, bool(loop.stats.cache_hits)
+
+    assert [as_in_a_new_process(value) for value in (1, 1, 22)] == [(1, False), (1, True), (22, False)]

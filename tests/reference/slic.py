@@ -6,7 +6,7 @@ from scipy import ndimage
 from skimage import color, data, measure
 
 from ssnet_torch.functional.features.images import resize
-from ssnet_torch.kernels.slic import ITERATIONS, LATTICE, SAMPLES
+from ssnet_torch.kernels.slic.op import ITERATIONS, LATTICE, SAMPLES
 
 
 def photos(height, width):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.core.pca import principal_components
-from ssnet_torch.kernels.blocks import block_product, transposed_block_product
+from ssnet_torch.kernels.blocks.op import block_product, transposed_block_product
 
 _STEPS = 3
 

@@ -6,13 +6,13 @@ from ssnet_torch.functional.codebooks.codes import expand_codes
 from ssnet_torch.functional.core.checks import check_rows
 from ssnet_torch.functional.core.masks import masked, nan_unless_finite
 from ssnet_torch.functional.core.precision import full_precision
-from ssnet_torch.kernels.lasso import lasso
+from ssnet_torch.kernels.lasso.op import lasso
 
 
 def sparse_code(x: Tensor, dictionary: Tensor, alpha: float = 0.15, mask: Tensor | None = None) -> Tensor:
     """``(B, N, K)`` codes that minimise ``|x - code @ dictionary|^2 / 2 + alpha * |code|_1``.
 
-    They are exact on the CPU and iterated elsewhere. Gradients are those of the solution, not of the solver's steps.
+    They are exact, and are found on the CPU whatever the device. Gradients are those of the solution.
 
     Args:
         x: ``(B, N, C)``.

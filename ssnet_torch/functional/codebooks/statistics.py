@@ -1,7 +1,5 @@
 """A Gaussian mixture's sufficient statistics in each region, which Fisher vectors, soft VLAD and EM are made from."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -10,7 +8,7 @@ from ssnet_torch.functional.codebooks.mixture import NEGLIGIBLE, lift, linear_fo
 from ssnet_torch.functional.core.masks import eager_on_cpu
 from ssnet_torch.functional.core.precision import full_precision
 from ssnet_torch.functional.core.products import matmul
-from ssnet_torch.kernels.mixture import sparse_statistics, sparse_statistics_backward
+from ssnet_torch.kernels.mixture.op import sparse_statistics
 
 
 @full_precision
@@ -25,12 +23,13 @@ def mixture_statistics(
     """
     means = means.to(x.dtype)
     center, weight = linear_form(means, variances.to(x.dtype), priors.to(x.dtype))
-    return (_Sparse.apply if suits_sparse_kernel(x) else _dense)(x, means, weight, center, partitions)
+    return (_sparse if suits_sparse_kernel(x, means, weight) else _dense)(x, means, weight, center, partitions)
 
 
-def suits_sparse_kernel(x: Tensor) -> bool:
+def suits_sparse_kernel(x: Tensor, *model: Tensor) -> bool:
     """Whether :func:`mixture_statistics` will sum over only the components that matter to each row."""
-    return x.dtype == torch.float32 and eager_on_cpu(x)
+    wants_gradient = torch.is_grad_enabled() and any(part.requires_grad for part in (x, *model))
+    return x.dtype == torch.float32 and eager_on_cpu(x) and not wants_gradient
 
 
 def region_moments(shares: Tensor, lifted: Tensor, partitions: Partitions) -> Tensor:
@@ -58,30 +57,11 @@ def _dense(
     return mass[..., 0], sums, torch.where(mask, likelihood, 0).sum(1)
 
 
-class _Sparse(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, means: Tensor, weight: Tensor, center: Tensor, partitions: Partitions) -> Any:
-        labels, total = [], 0
-        for region, count in partitions:
-            labels.append(torch.where(region < 0, region, region + total) if total else region)
-            total += count
-        regions = torch.stack(labels, dim=1)
-        counts, sums, likelihood = sparse_statistics(x, regions, total, means, center, weight, NEGLIGIBLE)
-        ctx.save_for_backward(x, means, weight, center, regions, counts, sums)
-        ctx.mark_non_differentiable(likelihood)
-        ctx.partitions = partitions
-        return counts, sums, likelihood
-
-    @staticmethod
-    def backward(ctx: Any, grad_counts: Tensor, grad_sums: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        x, means, weight, center, regions, counts, sums = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            # A second derivative is wanted, which the loop cannot give. Copies keep the three gradients apart.
-            inputs = [part.clone().requires_grad_() for part in (x, means, weight)]
-            outputs = _dense(inputs[0], inputs[1], inputs[2], center, ctx.partitions)[:2]
-            return *torch.autograd.grad(outputs, inputs, (grad_counts, grad_sums), create_graph=True), None, None
-        grad_x, grad_weight = sparse_statistics_backward(
-            grad_counts, grad_sums, x, regions, means, center, weight, NEGLIGIBLE
-        )
-        pull = torch.addcmul(counts[..., None] * grad_sums[:, :, 0], sums[:, :, 0], grad_sums[:, :, 1], value=2)
-        return grad_x, -pull.sum((0, 1)), grad_weight, None, None
+def _sparse(
+    x: Tensor, means: Tensor, weight: Tensor, center: Tensor, partitions: Partitions
+) -> tuple[Tensor, Tensor, Tensor]:
+    labels, total = [], 0
+    for region, count in partitions:
+        labels.append(torch.where(region < 0, region, region + total))
+        total += count
+    return sparse_statistics(x, torch.stack(labels, dim=1), total, means, center, weight, NEGLIGIBLE)

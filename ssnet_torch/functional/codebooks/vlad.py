@@ -44,8 +44,7 @@ def soft_shares(x: Tensor, codebook: Tensor, sigma: float | Tensor) -> Tensor:
 
 
 def _soft_vlads(x: Tensor, codebook: Tensor, partitions: Partitions, sigma: float | Tensor) -> Tensor:
-    # The kernel's backward would spend half its time on second moments, which VLAD does not use.
-    if suits_sparse_kernel(x) and not (torch.is_grad_enabled() and (x.requires_grad or codebook.requires_grad)):
+    if suits_sparse_kernel(x, codebook):
         ones = torch.ones_like(codebook)
         mixture = codebook, ones * sigma**2, ones[:, 0] / len(codebook)
         return mixture_statistics(x, *mixture, partitions)[1][:, :, 0].flatten(2)

@@ -59,6 +59,11 @@ def safe_rsqrt(x: Tensor) -> Tensor:
     return F.threshold(x.nan_to_num(torch.nan, torch.nan), torch.finfo(x.dtype).tiny ** 0.5, torch.inf).rsqrt()
 
 
+def safe_sqrt(x: Tensor) -> Tensor:
+    """``sqrt(x)``, but zero with zero derivatives where :func:`safe_rsqrt` is."""
+    return x * safe_rsqrt(x)
+
+
 @full_precision
 def l2_normalize(x: Tensor) -> Tensor:
     """Scale the last axis to unit length. A zero vector stays zero and gets a zero gradient.

@@ -13,7 +13,7 @@ from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize,
 from ssnet_torch.functional.core.precision import full_precision
 from ssnet_torch.functional.core.products import matmul
 from ssnet_torch.functional.features.images import as_floats
-from ssnet_torch.kernels.dense_sift import grid_length, upright_sift
+from ssnet_torch.kernels.dense_sift.op import grid_length, upright_sift
 
 # Brightness, red against green, and yellow against blue.
 _PLANES = ((0.299, 0.587, 0.114), (2**-0.5, -(2**-0.5), 0.0), (6**-0.5, 6**-0.5, -2 * 6**-0.5))

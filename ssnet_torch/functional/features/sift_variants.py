@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.core.normalize import safe_rsqrt
+from ssnet_torch.functional.core.normalize import safe_sqrt
 
 # A gradient of about one 8-bit level a pixel, below which contrast is mostly noise.
 _FAINT = 0.003
@@ -22,6 +22,6 @@ def log_contrast(images: Tensor, step: int, bin_sizes: Sequence[int]) -> Tensor:
     """``(B, N)``, from the gradients in the square that the centres of each patch's cells span."""
     grey = images.mean(1, keepdim=True)
     square = grey.diff(dim=2)[..., :-1].square() + grey.diff(dim=3)[..., :-1, :].square()
-    lengths = square * safe_rsqrt(square)
+    lengths = safe_sqrt(square)
     means = [F.avg_pool2d(F.avg_pool2d(lengths, (3 * n, 1), (step, 1)), (1, 3 * n), (1, step)) for n in bin_sizes]
     return (torch.cat([mean.flatten(1) for mean in means], dim=1) / _FAINT).log1p()

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ssnet_torch.functional.core.precision import full_precision
 from ssnet_torch.functional.core.products import matmul
-from ssnet_torch.kernels.intersection import pair_sums
+from ssnet_torch.kernels.intersection.op import pair_sums
 
 
 @full_precision

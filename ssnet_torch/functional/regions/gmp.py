@@ -6,8 +6,11 @@ from ssnet_torch.functional.core.checks import check_mask
 from ssnet_torch.functional.core.masks import masked
 from ssnet_torch.functional.core.precision import full_precision
 from ssnet_torch.functional.regions.pooling import check_partition
-from ssnet_torch.kernels import gmp as operator
-from ssnet_torch.kernels.gmp_system import closeness, gmp_system, solve, where_float64_works
+from ssnet_torch.kernels.gmp import op
+from ssnet_torch.kernels.gmp.system import closeness, gmp_system, pairs_in, solve, where_float64_works
+
+# Up to so many rows, such as a map's cells, a GPU solves all of an image's regions as one system.
+_FEW_ROWS = 512
 
 
 @full_precision
@@ -16,8 +19,9 @@ def gmp_weights(
 ) -> Tensor:
     """Solve ``(K @ K + lambda1 * K + lambda2 * S) w = K @ 1`` in each region (SSNet Eq. 24, 25).
 
-    K holds the codes' dot products and S their closeness in the image. Regions are grouped by size, which
-    synchronises a GPU once, and memory follows the sum of the squares of their sizes.
+    K holds the codes' dot products and S their closeness in the image. With up to 512 rows in an image, a GPU
+    never waits. With more, regions are grouped by size, which synchronises once, and memory follows the sum of the
+    squares of their sizes.
 
     Args:
         codes: ``(B, N, C)``. The lambdas depend on their scale; 1 and 0.1 suit codes of unit length.
@@ -39,8 +43,12 @@ def gmp_weights(
     """
     check_partition(codes, region)
     _check(codes, xy, lambda1, lambda2, sigma)
+    if not codes.is_cpu and codes.shape[1] <= _FEW_ROWS:
+        mask = region >= 0
+        pairs = (region[..., None] == region[:, None]) & mask[..., None]
+        return _solve_whole(codes, xy, mask, pairs, lambda1, lambda2, sigma)
     inputs = [where_float64_works(x) for x in (codes, xy, region)]
-    return operator.gmp_weights(*inputs, num_regions, lambda1, lambda2, sigma)[0].to(codes.dtype).to(codes.device)
+    return op.gmp_weights(*inputs, num_regions, lambda1, lambda2, sigma)[0].to(codes.dtype).to(codes.device)
 
 
 @full_precision
@@ -64,8 +72,16 @@ def gmp_block_weights(
         tensor([[[0.2500, 0.0000]]])
     """
     _check(codes, xy, lambda1, lambda2, sigma)
+    check_mask(mask, codes.shape[:-1])
+    return _solve_whole(codes, xy, mask, pairs_in(mask), lambda1, lambda2, sigma)
+
+
+def _solve_whole(
+    codes: Tensor, xy: Tensor, mask: Tensor, pairs: Tensor, lambda1: float, lambda2: float, sigma: float
+) -> Tensor:
+    """The weights of ``(..., n, C)`` codes from one n x n system, in which only the given pairs are coupled."""
     rows, xy = precise_rows(codes, mask), precise_rows(xy, mask)
-    matrix, gram = gmp_system(rows @ rows.mT, closeness(xy, sigma), mask.to(rows.device), lambda1, lambda2)
+    matrix, gram = gmp_system(rows @ rows.mT, closeness(xy, sigma), pairs.to(rows.device), lambda1, lambda2)
     return solve(matrix, gram.sum(-1)).to(codes.dtype).to(codes.device)
 
 

@@ -7,7 +7,7 @@ from ssnet_torch.functional.core.masks import count_rows
 from ssnet_torch.functional.core.normalize import l2_normalize, safe_rsqrt
 from ssnet_torch.functional.core.precision import full_precision
 from ssnet_torch.functional.regions.gmp import precise_rows
-from ssnet_torch.kernels.gmp_system import solve
+from ssnet_torch.kernels.gmp.system import solve
 
 
 @full_precision

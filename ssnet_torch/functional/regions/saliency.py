@@ -4,11 +4,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssnet_torch.functional.core.normalize import safe_sqrt
 from ssnet_torch.functional.core.precision import full_precision
 from ssnet_torch.functional.regions.slic import as_rgb
-from ssnet_torch.kernels.bottleneck import bottleneck_edges
-from ssnet_torch.kernels.lab import rgb_to_lab
-from ssnet_torch.kernels.region_graph import region_graph
+from ssnet_torch.kernels.bottleneck.op import bottleneck_edges
+from ssnet_torch.kernels.region_graph.op import region_graph
+from ssnet_torch.kernels.slic.lab import rgb_to_lab
 
 
 def _bottleneck_weight(weights: Tensor, seeds: Tensor, otherwise: float) -> Tensor:
@@ -64,7 +65,7 @@ def _mahalanobis(colors: Tensor, shares: Tensor) -> Tensor:
         scale = products[:, :, :1].rsqrt()
         whitened.append(rest[:, :, :1] * scale)
         rest = rest[:, :, 1:] - whitened[-1] * (products[:, :, 1:] * scale)
-    return torch.linalg.vector_norm(torch.stack(whitened, dim=-1)[:, :, 0, 3:], dim=-1)
+    return safe_sqrt(torch.cat(whitened, dim=2)[..., 3:].square().sum(2))
 
 
 def _contrast(colors: Tensor, sides: Tensor, used: Tensor) -> Tensor:
@@ -113,7 +114,9 @@ def saliency_terms(images: Tensor, labels: Tensor, num_segments: int, *, rounds:
         )
     colors, sizes, contacts = region_graph(images, labels, num_segments)
     colors, used, (neighbours, sides) = rgb_to_lab(colors), sizes > 0, contacts.split([num_segments, 4], dim=1)
-    weights = torch.where(neighbours, torch.linalg.vector_norm(colors[:, :, None] - colors[:, None], dim=-1), torch.inf)
+    channels = colors.mT.contiguous()
+    distances = safe_sqrt((channels[..., None] - channels[:, :, None]).square().sum(1))
+    weights = torch.where(neighbours, distances, torch.inf)
     contrast = _contrast(colors, sides, used)
 
     def connectedness(seeds: Tensor) -> Tensor:

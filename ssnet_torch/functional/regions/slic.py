@@ -4,9 +4,9 @@ import torch
 from torch import Tensor
 
 from ssnet_torch.functional.features.images import as_floats
-from ssnet_torch.kernels import slic as kernels
+from ssnet_torch.kernels.slic import op
 
-BACKENDS = {"native": kernels.slic, "fast-slic": kernels.fast_slic}
+BACKENDS = {"native": op.slic, "fast-slic": op.fast_slic}
 
 
 def as_rgb(images: Tensor) -> Tensor:

@@ -19,7 +19,7 @@ from ssnet_torch.functional.core.products import matmul
 from ssnet_torch.functional.second_order.newton_schulz import iterated_sqrt, newton_schulz, wide_enough
 from ssnet_torch.functional.second_order.spectral import spectral_log1p, spectral_sqrt
 from ssnet_torch.functional.second_order.symmetric import upper, upper_congruence
-from ssnet_torch.kernels.second_order_max import outer_max
+from ssnet_torch.kernels.second_order_max.op import outer_max
 
 
 def _rows(x: Tensor, mask: Tensor | None) -> Tensor:

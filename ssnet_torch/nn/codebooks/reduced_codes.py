@@ -10,7 +10,7 @@ from ssnet_torch.functional.core.masks import masked, nan_unless_finite
 from ssnet_torch.functional.core.normalize import l2_normalize
 from ssnet_torch.functional.core.pca import principal_components
 from ssnet_torch.functional.core.precision import full_precision
-from ssnet_torch.kernels.blocks import block_product
+from ssnet_torch.kernels.blocks.op import block_product
 from ssnet_torch.nn.codebooks.encoder import Encoder, Reduce, ResidualEncoder
 from ssnet_torch.nn.fittable import Fittable
 

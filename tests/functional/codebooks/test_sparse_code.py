@@ -18,13 +18,14 @@ def scikit_learn_codes(x, atoms, alpha):
 
 
 @pytest.mark.parametrize(
-    ("size", "width", "alpha", "shift"), [(1, 1, 0.1, 0), (5, 20, 0.05, 0), (70, 6, 0.01, 0), (150, 17, 0.15, 2)]
+    ("size", "width", "alpha", "shift"),
+    [(1, 1, 0.1, 0), (5, 20, 0.05, 0), (70, 6, 0.01, 0), (24, 12, 1e-3, 1), (150, 17, 0.15, 2)],
 )
 def test_reaches_scikit_learns_objective(device, size, width, alpha, shift):
     x, atoms = F.normalize(torch.randn(30, width) + shift), F.normalize(torch.randn(size, width) + shift)
     found = sparse_code(x[None].to(device), atoms.to(device), alpha)[0].cpu()
     best = objective(x, atoms, scikit_learn_codes(x, atoms, alpha), alpha)
-    assert_close(objective(x, atoms, found, alpha), best, atol=0, rtol=1e-4 if device.type == "cpu" else 1e-2)
+    assert_close(objective(x, atoms, found, alpha), best, atol=0, rtol=1e-4)
 
 
 def test_repeated_opposite_and_zero_atoms(device):
@@ -33,5 +34,5 @@ def test_repeated_opposite_and_zero_atoms(device):
     rows = x[None].to(device).requires_grad_()
     found = sparse_code(rows, padded.to(device), 0.1)[0]
     best = objective(x, atoms, scikit_learn_codes(x, atoms, 0.1), 0.1)
-    assert objective(x, padded, found.cpu(), 0.1).sum() < best.sum() * (1.0001 if device.type == "cpu" else 1.01)
+    assert objective(x, padded, found.cpu(), 0.1).sum() < best.sum() * 1.0001
     assert torch.autograd.grad(found.sum(), rows)[0].isfinite().all()
