@@ -22,7 +22,9 @@ def main(argv: Sequence[str]) -> int:
     source.add_argument("--checkpoint", metavar="CKPT", help="written by ssnet fit or ssnet_torch.save")
     add_model_options(parser)
     add_descriptor_options(parser)
-    parser.add_argument("--prune", action="store_true", help="also drop the indexed images whose files are gone")
+    parser.add_argument(
+        "--prune", action="store_true", help="also drop missing files outside these folders, and on offline drives"
+    )
     parser.add_argument("--seed", type=int, default=0)
     add_single_device_option(parser)
     add_batch_options(parser)
@@ -31,12 +33,14 @@ def main(argv: Sequence[str]) -> int:
 
     from ssnet_torch.models.checkpoints import load
     from ssnet_torch.retrieval.building import index_images
+    from ssnet_torch.runtime.devices import print_device, usable_device
 
     prune = options.pop("prune")
+    print_device(usable_device(options["device"]))
     if checkpoint := options.pop("checkpoint"):
         options["recipe"] = load(checkpoint)
     index, changes = index_images(**options)
-    dropped = f", {index.prune()} dropped" if prune else ""
-    counts = f"{changes.added} added, {changes.updated} updated, {changes.unchanged} unchanged{dropped}"
+    dropped = changes.dropped + (index.prune() if prune else 0)
+    counts = f"{changes.added} added, {changes.updated} updated, {changes.unchanged} unchanged, {dropped} dropped"
     print(f"{options['folder']} holds {len(index)} images: {counts}, {len(changes.failures)} unreadable.")
     return report_failures(changes.failures)

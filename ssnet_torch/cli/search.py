@@ -1,5 +1,6 @@
 """``ssnet search``."""
 
+import argparse
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,6 +15,9 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("--top", type=positive, default=10, metavar="K", help="matches for each (default: %(default)s)")
     parser.add_argument("--out", metavar="CSV", help="gets the columns query, rank, path and distance (default: print)")
     parser.add_argument("--sheet", metavar="PNG", help="also draw each query beside its matches")
+    switch = argparse.BooleanOptionalAction
+    parser.add_argument("--rerank", action=switch, help="favour images whose neighbours are like the query's (default)")
+    parser.add_argument("--skip-missing", action=switch, help="leave out images whose files are missing (default)")
     add_single_device_option(parser)
     add_batch_options(parser)
     args = parser.parse_args(argv)
@@ -22,12 +26,15 @@ def main(argv: Sequence[str]) -> int:
     from ssnet_torch.data.places import check_not_among
     from ssnet_torch.data.tables import write_csv
     from ssnet_torch.retrieval.index import open_index
+    from ssnet_torch.runtime.devices import print_device, usable_device
     from ssnet_torch.runtime.files import atomic_path, check_writable
 
     targets = [Path(name) for name in (args.out, args.sheet) if name]
     for target in targets:
         check_writable(target)
-    index = open_index(args.folder, device=args.device, precision=args.precision, batch_size=args.batch_size)
+    print_device(usable_device(args.device))
+    names = ("device", "precision", "batch_size", "rerank", "skip_missing")
+    index = open_index(args.folder, **{name: value for name in names if (value := getattr(args, name)) is not None})
     found, failures = index.search_files(args.paths, args.top)
     if not found:
         raise none_readable(failures)

@@ -10,6 +10,8 @@ _TITLES = {
     "map": "mAP",
     "precision_at_10": "Precision at 10",
     "precision_at_20": "Precision at 20",
+    "plain_precision_at_10": "At 10, not re-ranked",
+    "plain_map": "mAP, not re-ranked",
 }
 
 

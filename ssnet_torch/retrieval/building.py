@@ -12,14 +12,15 @@ from torch import nn
 from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import find_unreadable, none_readable
-from ssnet_torch.models.checkpoints import Model
+from ssnet_torch.models.checkpoints import Model, rebuild, record_of
 from ssnet_torch.models.fitting.solving import STAGE_IMAGES, fit_to_images
 from ssnet_torch.models.registry import plain_settings, warn_of_unused_backbone
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
-from ssnet_torch.retrieval.index import Changes, Index, Paths, list_files, open_index
-from ssnet_torch.retrieval.model_files import check_usable, create, fitted_to, writing
+from ssnet_torch.retrieval.image_files import Paths, list_files
+from ssnet_torch.retrieval.index import Changes, Index, open_index
+from ssnet_torch.retrieval.model_files import create, fitted_to, writing
 from ssnet_torch.runtime.devices import autocast, usable_device
 from ssnet_torch.runtime.modes import seeded
 
@@ -40,8 +41,9 @@ def index_images(
     cache: str | bool = True,
     device: str | None = None,
     precision: str = "32-true",
-    batch_size: int = 16,
+    batch_size: int | None = None,
     progress: bool = True,
+    pool: nn.Module | None = None,
 ) -> tuple[Index, Changes]:
     """Add images to the index in a folder, first making it if there is none. No labels are needed.
 
@@ -53,6 +55,8 @@ def index_images(
         folder: The index.
         recipe: A name, ``"ssnet"`` by default; or a model from ``load``, ``create_model`` or ``replace_head``.
         backbone, settings, pretrained: See :func:`ssnet_torch.create_model`.
+        pool: An index stores no code. So if its model was built on a pool or network of your own, pass that module
+            as ``pool`` or ``backbone``, both here and to :func:`open_index`.
         dims: The most values in a descriptor, 512 by default; 0 keeps the model's own descriptor as it is.
         whiten: How far to even out the leading components' variances, from 0, the default, to 1.
         cache: Where the sample's backbone maps are kept: a folder, True for the usual one, or False for nowhere.
@@ -66,20 +70,21 @@ def index_images(
         >>> changes.added, index.search([cats / "03.png"], top=1)[0][0].path.name
         (12, '03.png')
     """
-    folder, files, settings = Path(folder).expanduser().resolve(), list_files(paths), settings or {}
+    folder, (files, folders), settings = Path(folder).expanduser().resolve(), list_files(paths), settings or {}
+    network = backbone if isinstance(backbone, nn.Module) else None
     if isinstance(recipe, nn.Module) and (settings or isinstance(backbone, str) or not isinstance(recipe, Model)):
         raise ValueError("Give a recipe, with any backbone and settings, or else a model or checkpoint of ours alone.")
+    if isinstance(recipe, Model):
+        _check_reopens(recipe, network, pool)
     place = usable_device(device)
     options: dict[str, Any] = {"batch_size": batch_size, "progress": progress}
-    check_usable(folder)
     with writing(folder):
         if size := fitted_to(folder):
-            network = backbone if isinstance(backbone, nn.Module) else None
-            index = open_index(folder, copy.deepcopy(network), device=place, precision=precision, **options)
+            index = open_index(folder, network, pool, device=place, precision=precision, **options)
             named = {"recipe": recipe, "backbone": backbone, "dims": dims, "whiten": whiten}
             asked = {key: value for key, value in named.items() if not isinstance(value, nn.Module | None)}
             _check_same(index.describer, asked | plain_settings(settings), recipe)
-            changes = index.add_files(files)
+            changes = index.update(files, folders)
             if changes.added and _outgrown(index, size):
                 logger.warning("%s was fitted to just %d image(s): a new index of all would rank better.", folder, size)
             return index, changes
@@ -97,9 +102,21 @@ def index_images(
         index = Index(describer.eval(), create(folder, describer, len(sample)), place, precision, **options)
         # The sample's maps are in the cache by now. The others' would never be read again.
         with cached_features(describer, cache):
-            first = index.add_files(sample)
-        changes = index.add_files(files)
+            first = index.update(sample, set())
+        changes = index.update(files, folders)
         return index, Changes(first.added + changes.added, failures=changes.failures)
+
+
+def _check_reopens(model: Model, network: nn.Module | None, pool: nn.Module | None) -> None:
+    """Find out before the work whether the index could build its model again."""
+    try:
+        with seeded(0):
+            rebuild(record_of(model), copy.deepcopy(network), copy.deepcopy(pool)).load_state_dict(model.state_dict())
+    except (ValueError, RuntimeError) as error:
+        raise ValueError(
+            "An index of this model could not be opened again. If it has a pool or network of your own, pass that "
+            "module as pool= or backbone=, both to index_images and to open_index."
+        ) from error
 
 
 def _outgrown(index: Index, sample_size: int) -> bool:

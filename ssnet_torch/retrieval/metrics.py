@@ -6,10 +6,14 @@ import torch
 from torch import Tensor
 from torchmetrics.functional.retrieval import retrieval_average_precision, retrieval_precision
 
+from ssnet_torch.retrieval.reranking import reranked
+
 _QUERIES = 256
 
 
-def retrieval_metrics(descriptors: Tensor, labels: Tensor, at: Sequence[int] = (10, 20)) -> dict[str, float]:
+def retrieval_metrics(
+    descriptors: Tensor, labels: Tensor, at: Sequence[int] = (10, 20), *, rerank: bool = False
+) -> dict[str, float]:
     """``precision_at_K`` for each K, and ``map``, as fractions, when each image queries all the others.
 
     An image is relevant to a query if they share a label. Queries with no relevant image are left out.
@@ -17,6 +21,7 @@ def retrieval_metrics(descriptors: Tensor, labels: Tensor, at: Sequence[int] = (
     Args:
         descriptors: ``(n, F)``, compared by Euclidean distance.
         labels: ``(n,)`` class indices, or ``(n, K)`` zeros and ones.
+        rerank: Whether to re-rank as an index of the other images would.
 
     Example:
         >>> retrieval_metrics(torch.tensor([[0.0], [1.0], [3.0]]), torch.tensor([0, 1, 1]), at=[1])
@@ -31,8 +36,11 @@ def retrieval_metrics(descriptors: Tensor, labels: Tensor, at: Sequence[int] = (
     for queries in torch.arange(len(x)).split(_QUERIES):
         distances = torch.cdist(x[queries], x)
         distances[torch.arange(len(queries)), queries] = torch.inf
+        distances, rows = (part[:, :-1] for part in distances.sort(stable=True))
+        if rerank:
+            rows = reranked(x[queries].float(), x, distances, rows)[1]
         alike = labels[queries, None] == labels if labels.ndim == 1 else labels[queries].float() @ labels.float().T > 0
-        for relevant in alike.gather(1, distances.argsort(stable=True)[:, :-1]):
+        for relevant in alike.gather(1, rows):
             if relevant.any():
                 precisions = [retrieval_precision(scores[:k], relevant[:k], k) for k in at]
                 figures.append(torch.stack([*precisions, retrieval_average_precision(scores, relevant)]))

@@ -1,6 +1,7 @@
 """An index's folder: its header, its own copy of the model, and the lock that writers take in turn."""
 
 import contextlib
+import copy
 import hashlib
 import json
 import logging
@@ -14,19 +15,23 @@ from torch import nn
 
 from ssnet_torch.models.checkpoints import load, save
 from ssnet_torch.retrieval.describer import Describer
-from ssnet_torch.retrieval.store import Store, damaged
+from ssnet_torch.retrieval.store import DESCRIPTORS, TABLE, Store, damaged
 from ssnet_torch.runtime.files import atomic_path, write_json
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
-HEADER, MODEL, COMPACT = "index.json", "model.ckpt", "compact.safetensors"
+FORMAT_VERSION = 2
+HEADER, MODEL, COMPACT, LOCK = "index.json", "model.ckpt", "compact.safetensors", ".lock"
+FILES = (HEADER, MODEL, COMPACT, LOCK, DESCRIPTORS, TABLE, f"{TABLE}-journal")
+_FORMAT_1_SKETCH_WIDTH = 2**16
 
 
 @contextlib.contextmanager
 def writing(folder: Path) -> Iterator[None]:
     """Wait for other writers. The system frees the lock of one that is killed."""
-    lock = FileLock(folder / ".lock")
+    _check_own(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / LOCK)
     try:
         lock.acquire(timeout=0)
     except Timeout:
@@ -38,10 +43,14 @@ def writing(folder: Path) -> Iterator[None]:
         lock.release()
 
 
-def check_usable(folder: Path) -> None:
-    """Refuse to write among files that are not an index's."""
+def _check_own(folder: Path) -> None:
+    """Refuse to write among, or through links into, files that are not the index's own."""
     if folder.exists() and not folder.is_dir():
         raise ValueError(f"An index is a folder, but {folder} is a file.")
+    for file in folder.glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # Another writer's journal comes and goes.
+            if file.name in FILES and (file.is_symlink() or file.stat().st_nlink > 1):
+                raise ValueError(f"{file} is a link, so writing would change another file: put a copy in its place.")
     names = [entry.name for entry in folder.glob("[!.]*")]
     if names and not (folder / HEADER).exists():
         raise ValueError(f"{folder} holds {names[0]} but no {HEADER}, so it is not an index: name a new folder.")
@@ -62,13 +71,15 @@ def create(folder: Path, describer: Describer, sample_size: int) -> Store:
     store = Store(folder, describer.out_features)
     store.create()
     checksums = {name: _checksum(folder / name) for name in (MODEL, COMPACT)}
-    fields = {"fitted_to": sample_size, "dims": describer.dims, "whiten": describer.whiten, "sha256": checksums}
-    write_json(folder / HEADER, {"format_version": FORMAT_VERSION} | fields)
+    reduction = {"dims": describer.dims, "whiten": describer.whiten, "sketch_width": describer.sketch_width}
+    write_json(
+        folder / HEADER, {"format_version": FORMAT_VERSION, "fitted_to": sample_size, **reduction, "sha256": checksums}
+    )
     return store
 
 
-def read(folder: Path, backbone: nn.Module | None, pool: nn.Module | None) -> tuple[Describer, Store]:
-    """An index's model and its images, offline and without running code from its files."""
+def read(folder: Path, backbone: nn.Module | None, pool: nn.Module | None) -> tuple[Describer, Store, int]:
+    """An index's model, its images and its format version, offline and without running code from its files."""
     if not (folder / HEADER).is_file():
         raise FileNotFoundError(f"There is no index in {folder}, as {HEADER} is missing: make one with ssnet index.")
     header = _header(folder)
@@ -77,12 +88,17 @@ def read(folder: Path, backbone: nn.Module | None, pool: nn.Module | None) -> tu
     for name in (MODEL, COMPACT):
         if not (folder / name).is_file() or _checksum(folder / name) != header["sha256"].get(name):
             raise damaged(folder, f"{name} is missing or has changed")
-    describer = Describer(load(folder / MODEL, backbone, pool), header["dims"], header["whiten"])
+    try:
+        model = load(folder / MODEL, copy.deepcopy(backbone), copy.deepcopy(pool))
+    except ValueError as error:
+        cause = str(error).replace("load(path,", "open_index(folder,")
+        raise ValueError(f"Cannot open the index in {folder}. {cause}") from error
+    describer = Describer(model, header["dims"], header["whiten"], header["sketch_width"])
     try:
         describer.compact.load_state_dict(safetensors.torch.load_file(folder / COMPACT))
     except RuntimeError as error:
         raise damaged(folder, f"{HEADER} does not match {COMPACT}") from error
-    return describer, Store(folder, describer.out_features)
+    return describer, Store(folder, describer.out_features), header["format_version"]
 
 
 def _header(folder: Path) -> dict[str, Any]:
@@ -99,7 +115,10 @@ def _header(folder: Path) -> dict[str, Any]:
         case {"format_version": int(), "fitted_to": 0}:
             return header
         case {"format_version": int(), "fitted_to": int(), "dims": int(), "whiten": float(), "sha256": dict()}:
-            return header
+            if header["format_version"] == 1:
+                header["sketch_width"] = _FORMAT_1_SKETCH_WIDTH
+            if isinstance(header.get("sketch_width"), int):
+                return header
     raise damaged(folder, f"{HEADER} is not an index's header")
 
 

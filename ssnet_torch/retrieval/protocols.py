@@ -31,21 +31,21 @@ def evaluate_retrieval(
     skip_unreadable: bool = False,
     device: str | None = None,
     precision: str = "32-true",
-    batch_size: int = 16,
+    batch_size: int | None = None,
     cache: str | bool = True,
     seed: int = 0,
     progress: bool = True,
 ) -> list[Result]:
     """Describe labelled images as an index would, without their labels, and let each query all the others.
 
-    Any splits of the data are joined. ``dims`` and ``whiten`` are as for :func:`index_images`, and the other arguments
-    as for :func:`ssnet_torch.training.evaluate`.
+    The figures are those of a search with re-ranking, and under ``plain_`` without. Any splits of the data are joined.
+    ``dims`` and ``whiten`` are as for :func:`index_images`, and the rest as for :func:`ssnet_torch.training.evaluate`.
 
     Example:
         >>> images = ImageSet.from_paths(torch.rand(8, 3, 40, 40), ["cat", "dog"] * 4)
         >>> (result,) = evaluate_retrieval(images, ["bow"], settings={"num_codewords": 4}, progress=False)
         >>> list(result.summary())
-        ['precision_at_10', 'precision_at_20', 'map']
+        ['precision_at_10', 'precision_at_20', 'map', 'plain_precision_at_10', 'plain_map']
     """
     own, seeds, place = settings_for_each(recipes, settings or {}), seeds_of(seed, repeats), usable_device(device)
     splits = open_data(data, training=False, skip_unreadable=skip_unreadable).values()
@@ -60,7 +60,8 @@ def evaluate_retrieval(
         with autocast(place, precision):
             fit_to_images(describer, images, seed=run_seed, **options)
             descriptors = outputs_for(model, images, describer, **options)
-        result.runs.append(retrieval_metrics(descriptors, labels))
+        plain = {f"plain_{name}": value for name, value in retrieval_metrics(descriptors, labels, at=[10]).items()}
+        result.runs.append(retrieval_metrics(descriptors, labels, rerank=True) | plain)
         result.descriptor_length = describer.out_features
 
     return measure_each(recipes, seeds, measure)

@@ -1,6 +1,7 @@
-"""An index's descriptors, in a file that only grows, and the table that says which image each row is.
+"""An index's descriptors, in one flat file, and the table that says which image each row is.
 
-Rows are on the disk before the table names them, so a crash leaves at most a tail that nothing refers to.
+A row is on the disk before the table names it, and is overwritten only while the table calls it dropped, so a crash at
+any point leaves a whole index. A reader holds SQLite's shared lock while it uses the rows, and a commit waits for it.
 """
 
 import contextlib
@@ -11,7 +12,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 
 import numpy as np
-import torch
 from torch import Tensor
 
 DESCRIPTORS, TABLE = "descriptors.f32", "images.sqlite"
@@ -21,6 +21,7 @@ CREATE TABLE images (row INTEGER PRIMARY KEY, path BLOB, stamp TEXT, crc INTEGER
 CREATE UNIQUE INDEX current_paths ON images (path) WHERE current;
 CREATE INDEX dropped_rows ON images (row) WHERE NOT current;
 """
+_WAIT_SECONDS = 3600
 _DROP = "UPDATE images SET current = 0 WHERE path = ? AND current"
 
 
@@ -34,9 +35,44 @@ class Rows:
     def __init__(self, path: Path, shape: tuple[int, int]) -> None:
         self.path, self.shape = path, shape
 
-    def __getitem__(self, rows: slice) -> np.ndarray:
+    def __getitem__(self, rows: slice | np.ndarray) -> np.ndarray:
+        if not isinstance(rows, slice):
+            return np.memmap(self.path, _FLOAT, "r", shape=self.shape)[rows]
         (start, stop, _), width = rows.indices(self.shape[0]), self.shape[1]
         return np.memmap(self.path, _FLOAT, "c", start * width * _FLOAT.itemsize, (stop - start, width))
+
+
+class Snapshot:
+    """A store as it stands, for the length of a ``with store.reading()`` block.
+
+    Attributes:
+        rows: All the descriptors.
+        dropped: The numbers of the rows that no image has. There are none once a writer has finished.
+    """
+
+    def __init__(self, table: sqlite3.Connection, rows: Rows) -> None:
+        self.table, self.rows = table, rows
+        self.dropped: list[int] = [row for (row,) in table.execute("SELECT row FROM images WHERE NOT current")]
+
+    def __len__(self) -> int:
+        return self.rows.shape[0] - len(self.dropped)
+
+    def rows_of(self, paths: Iterable[Path]) -> list[int]:
+        """The rows of those images that the store has."""
+        query = "SELECT row FROM images WHERE path = ? AND current"
+        return [row for path in paths for (row,) in self.table.execute(query, [os.fsencode(path)])]
+
+    def paths_of(self, rows: Iterable[int]) -> dict[int, Path]:
+        """The images of some rows, whose descriptors are checked to be as they were written."""
+        paths, row_bytes = {}, self.rows.shape[1] * _FLOAT.itemsize
+        with self.rows.path.open("rb") as file:
+            for row in rows:
+                entry = self.table.execute("SELECT path, crc FROM images WHERE row = ?", [row]).fetchone()
+                file.seek(row * row_bytes)
+                if entry is None or zlib.crc32(file.read(row_bytes)) != entry[1]:
+                    raise damaged(self.rows.path.parent, f"row {row} of {DESCRIPTORS} has changed")
+                paths[row] = Path(os.fsdecode(entry[0]))
+        return paths
 
 
 class Store:
@@ -52,31 +88,18 @@ class Store:
         with self._table() as table:
             table.executescript(_SCHEMA)
 
-    def snapshot(self) -> tuple[Rows, Tensor]:
-        """All the rows so far, and the numbers of those whose images have since been changed or dropped."""
+    @contextlib.contextmanager
+    def reading(self) -> Iterator[Snapshot]:
+        """Keep the store as it is within a block. A writer waits for the block to end."""
         with self._table() as table:
             table.execute("BEGIN")
-            count = self._count(table)
-            dropped = [row for (row,) in table.execute("SELECT row FROM images WHERE NOT current")]
-        return Rows(self.folder / DESCRIPTORS, (count, self.width)), torch.tensor(dropped, dtype=torch.int64)
+            yield Snapshot(table, Rows(self.folder / DESCRIPTORS, (self._count(table), self.width)))
 
     def stamps(self) -> dict[Path, str]:
         """Each current image, with the stamp that it was added under."""
         with self._table() as table:
             found = table.execute("SELECT path, stamp FROM images WHERE current ORDER BY row").fetchall()
         return {Path(os.fsdecode(path)): stamp for path, stamp in found}
-
-    def paths_of(self, rows: Iterable[int]) -> dict[int, Path]:
-        """The images of some rows, whose descriptors are checked to be as they were written."""
-        paths = {}
-        with self._table() as table, (self.folder / DESCRIPTORS).open("rb") as file:
-            for row in rows:
-                entry = table.execute("SELECT path, crc FROM images WHERE row = ?", (row,)).fetchone()
-                file.seek(row * self.row_bytes)
-                if entry is None or zlib.crc32(file.read(self.row_bytes)) != entry[1]:
-                    raise damaged(self.folder, f"row {row} of {DESCRIPTORS} has changed")
-                paths[row] = Path(os.fsdecode(entry[0]))
-        return paths
 
     def append(self, paths: Sequence[Path], stamps: Sequence[str], descriptors: Tensor) -> None:
         """Add images, all or none, in place of any with the same paths."""
@@ -92,8 +115,32 @@ class Store:
             table.executemany("INSERT INTO images VALUES (?, ?, ?, ?, 1)", entries)
 
     def drop(self, paths: Iterable[Path]) -> None:
+        """Take images out. Their rows stay in the file until :meth:`close_gaps`."""
         with self._table() as table:
             table.executemany(_DROP, zip(map(os.fsencode, paths)))
+
+    def close_gaps(self) -> None:
+        """Move the last rows into the places of dropped ones, and cut the file to the rows that are in use."""
+        with self._table() as table, (self.folder / DESCRIPTORS).open("r+b") as file:
+            gaps = [row for (row,) in table.execute("SELECT row FROM images WHERE NOT current ORDER BY row")]
+            count = self._count(table) - len(gaps)
+            if file.seek(0, os.SEEK_END) == count * self.row_bytes:
+                return
+            last = [row for (row,) in table.execute("SELECT row FROM images WHERE current AND row >= ?", [count])]
+            moves = list(zip(gaps, last, strict=False))
+            for gap, row in moves:
+                file.seek(row * self.row_bytes)
+                values = file.read(self.row_bytes)
+                file.seek(gap * self.row_bytes)
+                file.write(values)
+            file.flush()
+            os.fsync(file.fileno())
+            table.execute("DELETE FROM images WHERE NOT current")
+            table.executemany("UPDATE images SET row = ? WHERE row = ?", moves)
+            table.commit()
+            # Windows cannot cut a file that a reader has mapped.
+            table.execute("BEGIN EXCLUSIVE")
+            file.truncate(count * self.row_bytes)
 
     def _count(self, table: sqlite3.Connection) -> int:
         (count,) = table.execute("SELECT coalesce(max(row) + 1, 0) FROM images").fetchone()
@@ -107,7 +154,7 @@ class Store:
         if missing := [name for name in (DESCRIPTORS, TABLE) if not (self.folder / name).is_file()]:
             raise damaged(self.folder, f"{missing[0]} is missing")
         try:
-            with contextlib.closing(sqlite3.connect(self.folder / TABLE, timeout=60)) as table, table:
+            with contextlib.closing(sqlite3.connect(self.folder / TABLE, timeout=_WAIT_SECONDS)) as table, table:
                 yield table
         except sqlite3.DatabaseError as error:
             if error.sqlite_errorname in ("SQLITE_CORRUPT", "SQLITE_NOTADB", "SQLITE_ERROR"):

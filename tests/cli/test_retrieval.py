@@ -7,6 +7,7 @@ import pytest
 from PIL import Image
 
 from ssnet_torch.cli import main
+from ssnet_torch.retrieval import open_index
 from tests.photos import write_classes
 
 CONFIGS = Path(__file__).parents[2] / "lightning_configs"
@@ -42,8 +43,27 @@ def test_index_and_search_keep_the_good_files_and_name_the_bad(capsys):
     assert main(["search", "index", "=plain.png", "--sheet", "bare"]) == 0 and Image.open("bare").format == "PNG"
     assert main(["search", "index", "=plain.png", "--sheet", "=plain.png"]) == 1
     assert Image.open("=plain.png").size == (50, 50)
+    Path("photos/across/5.png").unlink()
     assert main(["index", "photos/down", "--out", "index", "--prune"]) == 0
-    assert "holds 18 images: 0 added, 0 updated, 5 unchanged, 1 dropped" in capsys.readouterr().out
+    assert "holds 17 images: 0 added, 0 updated, 5 unchanged, 2 dropped" in capsys.readouterr().out
+
+
+def test_re_ranking_and_skipping_missing_files_can_be_switched_off(capsys):
+    def distances(*options):
+        assert main(["search", "index", "photos/down/0.png", "--top", 20, *options]) == 0
+        out, err = capsys.readouterr()
+        assert "Device: " in err
+        return {Path(row["path"]): float(row["distance"]) for row in csv.DictReader(out.splitlines(), delimiter="\t")}
+
+    assert main(["index", "photos", "--out", "index", "--recipe", "bow", *WORDS]) == 0
+    assert "Device: " in capsys.readouterr().err
+    vectors, paths = open_index("index").arrays()
+    query = vectors[paths == str(Path("photos/down/0.png").resolve())]
+    euclidean = dict(zip(map(Path, paths), np.linalg.norm(vectors - query, axis=1), strict=True))
+    assert distances("--no-rerank") == pytest.approx(euclidean, abs=1e-5)
+    assert sum(distances().values()) < 0.99 * sum(euclidean.values())
+    Path("photos/down/1.png").unlink()
+    assert (len(distances()), len(distances("--no-skip-missing"))) == (17, 18)
 
 
 @pytest.mark.parametrize("recipe", ["bow", "roi_bow"])

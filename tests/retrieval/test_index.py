@@ -1,17 +1,18 @@
 import json
 import shutil
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import timm
 import torch
+from filelock import FileLock
 from PIL import Image
 
 from ssnet_torch import create_model, replace_head
 from ssnet_torch.data import read_image
+from ssnet_torch.nn import SecondOrderPool
 from ssnet_torch.retrieval import index_images, open_index
 from ssnet_torch.retrieval.describer import search_model
 from tests.photos import BACKBONE, QUICK, SMALL, stripes, write_classes
@@ -38,7 +39,7 @@ def each_finds_itself(index, count):
 @pytest.mark.parametrize("dims", [0, 32])
 def test_search_ranks_by_the_distance_between_the_descriptors(dims, photos, device):
     index_images(photos, "index", backbone=BACKBONE, pretrained=False, settings=SMALL, dims=dims, device=str(device))
-    index, query = open_index("index", device=device), stripes(1, 99)
+    index, query = open_index("index", device=device, rerank=False), stripes(1, 99)
     images = [image.to(device) for image in (query, *map(read_image, index.paths))]
     with torch.no_grad():
         descriptors = (index.describer if dims else index.describer.model)(images).cpu()
@@ -61,7 +62,7 @@ def test_only_new_and_changed_files_are_described(photos, monkeypatch):
     Path("1.png").write_bytes(b"no longer an image")
     Path("2.png").unlink()
     changes = index.add(photos)
-    assert (changes.added, changes.updated, changes.unchanged, index.prune()) == (0, 1, 9, 1)
+    assert (changes.added, changes.updated, changes.unchanged, changes.dropped) == (0, 1, 9, 1)
     assert ["1.png" in failure for failure in changes.failures] == [True]
     each_finds_itself(index, 10)
 
@@ -110,6 +111,78 @@ def test_a_folder_of_other_files_is_left_alone(photos):
     assert (photos / "model.ckpt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("link", [Path.symlink_to, Path.hardlink_to])
+@pytest.mark.parametrize("name", [*FILES, ".lock", "images.sqlite-journal"])
+def test_nothing_is_written_through_a_link(name, link, photos):
+    folder, other = shutil.copytree(FIXTURES / "index_format_1", Path("index")), Path("other").resolve()
+    index = open_index(folder)
+    other.write_bytes(content := (folder / name).read_bytes() if name in FILES else b"mine")
+    (folder / name).unlink(missing_ok=True)
+    link(folder / name, other)
+    for write in (lambda: index_images(photos, folder), lambda: index.add(photos), index.prune):
+        with pytest.raises(ValueError, match=f"{name} is a link"):
+            write()
+    assert other.read_bytes() == content
+
+
+def test_a_pool_of_ones_own_is_asked_for_before_the_work(photos):
+    network = timm.create_model(BACKBONE)
+    pool = SecondOrderPool(network.num_features, 6)
+    model = replace_head(network, pool, 0)
+    for wrong in (None, SecondOrderPool(network.num_features, 5)):
+        with pytest.raises(ValueError, match="pool= or backbone="):
+            index_images(photos, "index", model, pool=wrong)
+    assert not Path("index").exists()
+    index_images(photos / "down", "index", model, pool=pool)
+    assert index_images(photos, "index", model, pool=pool)[1].added == 8
+    each_finds_itself(open_index("index", pool=SecondOrderPool(network.num_features, 6)), 12)
+    with pytest.raises(ValueError, match=r"open_index\(folder, pool="):
+        open_index("index")
+
+
+def test_a_network_of_ones_own_is_asked_for_before_the_work(photos):
+    network = torch.nn.Conv2d(3, 8, 8, stride=4)
+    model = create_model("gap", network, scales=[32])
+    with pytest.raises(ValueError, match="pool= or backbone="):
+        index_images(photos, "index", model)
+    index_images(photos, "index", model, network)
+    each_finds_itself(open_index("index", torch.nn.Conv2d(3, 8, 8, stride=4)), 12)
+
+
+def test_a_model_that_gives_nan_neither_adds_nor_finds(photos):
+    index = open_index(shutil.copytree(FIXTURES / "index_format_1", "index"))
+    index.describer.compact[-1].weight[0, 0] = torch.nan
+    for use in (index.add, index.search_files, lambda _: index.search([stripes(0, 0)])):
+        with pytest.raises(ValueError, match="gave NaN"):
+            use(photos)
+
+
+def test_the_arrays_serve_another_search(photos):
+    index, _ = index_images(photos, "index", **WORDS, dims=24)
+    index.store.drop([photos / "across/1.png"])
+    (vectors, paths), query = index.arrays(), index.describe([stripes(0, 99)])
+    assert vectors.shape == (11, 24) and vectors.dtype == np.float32 and vectors.flags.c_contiguous
+    np.testing.assert_allclose(vectors, index.describe(paths), atol=1e-5)
+    (matches,) = open_index("index", rerank=False).search([stripes(0, 99)], top=11)
+    assert [str(path) for path, _ in matches] == paths[np.linalg.norm(vectors - query, axis=1).argsort()].tolist()
+
+
+def test_an_emptied_index_finds_nothing(photos):
+    index, _ = index_images(photos, "index", **WORDS, dims=24)
+    shutil.rmtree(photos)
+    assert index.prune() == 12 and index.search([stripes(0, 0)]) == [[]] and index.search([]) == []
+    assert [array.shape for array in index.arrays()] == [(0, 24), (0,)]
+
+
+def test_filelock_is_not_relied_on_to_make_the_folder(photos, monkeypatch):
+    def lock(path):
+        assert path.parent.is_dir()
+        return FileLock(path)
+
+    monkeypatch.setattr("ssnet_torch.retrieval.model_files.FileLock", lock)
+    assert len(index_images(photos, "new/index", **WORDS)[0]) == 12
+
+
 def test_two_writers_take_turns(photos):
     shares = [[photos / "across", photos / "down"], [photos / "down", photos / "slanted"]]
     writers = [threading.Thread(target=index_images, args=(share, "index"), kwargs=WORDS) for share in shares]
@@ -120,26 +193,12 @@ def test_two_writers_take_turns(photos):
     each_finds_itself(open_index("index"), 12)
 
 
-KILLED = f"""
-import itertools, os, signal
-from ssnet_torch.retrieval import index_images
-
-index_images("photos", "whole", device="cpu", **{WORDS})
-for last in range(7):
-    if not os.fork():
-        calls = itertools.count()
-        os.fsync = lambda _: next(calls) == last and os.kill(os.getpid(), signal.SIGKILL)
-        index_images("photos", str(last), device="cpu", batch_size=6, **{WORDS})
-        os._exit(0)
-    assert os.waitstatus_to_exitcode(os.wait()[1]) == (-signal.SIGKILL if last < 6 else 0)
-"""
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="forks")
-def test_a_run_killed_at_any_write_is_finished_by_the_next(photos, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    subprocess.run([sys.executable, "-c", KILLED], check=True, timeout=300)
+def test_a_crash_at_any_write_is_made_good_by_the_next_run(photos, monkeypatch):
+    crashes = []
+    with monkeypatch.context() as patch:
+        patch.setattr("os.fsync", lambda _: crashes.append(shutil.copytree("index", str(len(crashes)))))
+        index_images(photos, "index", batch_size=6, **WORDS)
+    assert len(crashes) == 6
     with pytest.raises(ValueError, match="unfinished"):
         open_index("2")
     each_finds_itself(open_index("5"), 6)
@@ -163,9 +222,9 @@ def test_damage_is_named(name, harm, tmp_path):
 
 def test_a_newer_format_is_refused_for_reading_and_writing(photos):
     folder = shutil.copytree(FIXTURES / "index_format_1", Path("index"))
-    (folder / "index.json").write_text('{"format_version": 2}')
+    (folder / "index.json").write_text('{"format_version": 3}')
     for use in (lambda: open_index(folder), lambda: index_images(photos, folder)):
-        with pytest.raises(ValueError, match=r"format version 2.*upgrade"):
+        with pytest.raises(ValueError, match=r"format version 3.*upgrade"):
             use()
 
 
@@ -174,6 +233,17 @@ def test_an_index_of_format_1_gives_the_results_that_it_always_did():
     found = open_index(FIXTURES / "index_format_1", device="cpu").search([stripes(k, 50) for k in range(3)], top=3)
     for matches, saved in zip(found, expected, strict=True):
         assert {"/".join(path.parts[-2:]): distance for path, distance in matches} == pytest.approx(saved, abs=1e-4)
+
+
+def test_an_index_of_format_1_takes_more_images_and_keeps_its_matches(photos):
+    folder = shutil.copytree(FIXTURES / "index_format_1", "index")
+    before = open_index(folder).search([stripes(0, 50)], top=100)[0]
+    index, changes = index_images(photos, folder)
+    after = dict(open_index(folder).search([stripes(0, 50)], top=100)[0])
+    assert changes.added == 12 and len(after) == len(before) + 12
+    assert {path: after[path] for path, _ in before} == pytest.approx(dict(before), abs=1e-6)
+    (photos / "down/0.png").unlink()
+    assert index.add(photos).dropped == 1 and len(open_index(folder)) == len(before) + 11
 
 
 def test_averages_are_searched_unstandardised_unless_asked():
