@@ -1,10 +1,14 @@
 """The one lister of folders."""
 
+import collections
 import logging
 import os
+import re
 import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+
+from ssnet_torch.data.messages import first_few
 
 logger = logging.getLogger(__name__)
 
@@ -41,7 +45,7 @@ def list_images(paths: str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
         found += _walk(path, others, set()) if path.is_dir() else [path]
     _report(others)
     if not found:
-        raise ValueError(f"No images found in {', '.join(map(str, given)) or 'an empty list of paths'}.")
+        raise ValueError(f"No images found in {first_few(map(str, given)) or 'an empty list of paths'}.")
     return _each_once(found)
 
 
@@ -51,7 +55,7 @@ def list_classes(root: Path) -> dict[str, dict[str, list[Path]]]:
     strays: list[Path] = []
     splits = _split_folders(root)
     for entry in _entries(root) if splits else []:
-        if entry not in splits.values():
+        if not any(folder.is_relative_to(entry) for folder in splits.values()):
             strays += _images_at(entry, others, set())
     listing: dict[str, dict[str, list[Path]]] = {}
     for split, folder in (splits or {"train": root}).items():
@@ -64,6 +68,8 @@ def list_classes(root: Path) -> dict[str, dict[str, list[Path]]]:
                 strays += images
         if not any(classes.values()):
             raise ValueError(f"{folder} has no class folders with images: put each class's images in its own folder.")
+    if not splits:
+        _check_not_splits(root, listing["train"])
     _report(others)
     if strays:
         logger.warning("Passed over %d image(s) outside the class folders, such as %s.", len(strays), strays[0])
@@ -72,13 +78,56 @@ def list_classes(root: Path) -> dict[str, dict[str, list[Path]]]:
 
 def _split_folders(root: Path) -> dict[str, Path]:
     folders = [entry for entry in _entries(root) if entry.is_dir()]
+    named = [(SPLITS[folder.name.casefold()], folder) for folder in folders if folder.name.casefold() in SPLITS]
+    # Names such as training_set and seg_test count too, but not a freight_train and a test_tube among many classes.
+    worded = [(split, folder) for folder in folders if (split := _split_in(folder.name))]
+    nested = any(split == "train" and len(_subfolders(_inside(folder))) > 1 for split, folder in worded)
+    if nested and len({split for split, _ in worded}) > 1 and 2 * len(worded) >= len(folders):
+        named = worded if len({split for split, _ in worded}) > len({split for split, _ in named}) else named
     splits: dict[str, Path] = {}
-    for folder in folders:
-        split = SPLITS.get(folder.name.casefold())
-        if split and splits.setdefault(split, folder) != folder:
+    for split, folder in named:
+        if splits.setdefault(split, folder) != folder:
             raise ValueError(f"Both {splits[split]} and {folder} name the {split} split: keep one.")
     # A lone "train" beside "bus" and "car" is a class.
-    return splits if len(splits) > 1 or len(splits) == len(folders) else {}
+    found = len(splits) > 1 or len(splits) == len(folders)
+    return {split: _inside(folder) for split, folder in splits.items()} if found else {}
+
+
+def _split_in(name: str) -> str | None:
+    """The split that one of a name's words stands for, as in ``training_set``, ``TestData`` or ``val2017``."""
+    words = (re.sub("(set|data)$", "", word.casefold()) for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name))
+    splits = {SPLITS[word] for word in words if word in SPLITS}
+    return splits.pop() if len(splits) == 1 else None
+
+
+def _subfolders(folder: Path) -> list[Path]:
+    return [entry for entry in _entries(folder) if entry.is_dir()]
+
+
+def _inside(folder: Path) -> Path:
+    """A folder, or the one of its own name that unpacking an archive put in it."""
+    twin = folder / folder.name
+    return twin if _entries(folder) == [twin] and twin.is_dir() and _subfolders(twin) else folder
+
+
+def _check_not_splits(root: Path, classes: dict[str, list[Path]]) -> None:
+    """Refuse would-be classes of which most hold the same folders: those may be the classes, and these the splits."""
+    inner = {name: _branches(paths) for name, paths in classes.items()}
+    counts = collections.Counter(name for names in inner.values() for name in names)
+    shared = {name for name, count in counts.items() if count > 1}
+    alike = [name for name, names in inner.items() if len(names & shared) > max(1, len(names) / 2)]
+    if alike and 2 * len(alike) >= len(classes):
+        raise ValueError(
+            f"In {root}, the folders {first_few(alike)} hold folders of the same names: {first_few(sorted(shared))}. "
+            "If the inner ones are the classes, name the outer ones train, val and test, or give one of them. "
+            "If the outer ones are, move the images up into them, or list them in a manifest."
+        )
+
+
+def _branches(paths: list[Path]) -> set[str]:
+    """The names of the folders at the level where some files' paths first part."""
+    levels = zip(*(path.parts[:-1] for path in paths), strict=False)
+    return next((names for names in map(set, levels) if len(names) > 1), set())
 
 
 def _order(path: Path) -> list[str]:

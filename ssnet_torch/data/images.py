@@ -1,16 +1,20 @@
 """The one reader of images."""
 
+import contextlib
+import io
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL import Image, UnidentifiedImageError
 from torch import Tensor
 
-from ssnet_torch.data.threads import read_all
+from ssnet_torch.data.decoding import Picture, decode, from_pillow, from_samples
+from ssnet_torch.data.intensity import DeepImage, Range, as_range
+from ssnet_torch.data.messages import first_few
 from ssnet_torch.functional.features.images import check_range, own_size
 
 MAX_SIDE = 2048
@@ -33,13 +37,21 @@ class UnreadableImage(OSError):
     """A file that cannot be read as an image. The message names the file and the cause."""
 
 
-def read_image(path: str | os.PathLike[str], max_side: int = MAX_SIDE, *, needed_side: int | None = None) -> Tensor:
+def read_image(
+    path: str | os.PathLike[str],
+    max_side: int = MAX_SIDE,
+    *,
+    needed_side: int | None = None,
+    intensity_range: Sequence[float] | None = None,
+) -> Tensor:
     """The picture that a viewer shows, as ``(3, H, W)`` uint8, shrunk so that no side is over ``max_side``.
 
     A file of over twice ``PIL.Image.MAX_IMAGE_PIXELS``, which makes 179 megapixels, is refused from its header.
 
     Args:
         needed_side: The size that a model will resize it to. A much larger picture is then read smaller, and faster.
+        intensity_range: The values that are black and white in an image of more than 8 bits, such as a model's
+            ``intensity_range``. By default, those of its format.
 
     Raises:
         UnreadableImage: The file is missing, damaged, too large or not an image.
@@ -49,65 +61,107 @@ def read_image(path: str | os.PathLike[str], max_side: int = MAX_SIDE, *, needed
         >>> read_image(sample_folder() / "coffee" / "00.png").shape
         torch.Size([3, 134, 150])
     """
-    try:
-        return _decode(path, max_side, needed_side)
-    # Pillow's decoders raise all kinds of errors on damaged files.
-    except Exception as error:
-        raise UnreadableImage(f"Cannot read {path}: {_cause(path, error)}.") from error
+    return read(Path(path), _given(intensity_range), needed_side, max_side)
 
 
-def find_unreadable(paths: Iterable[str | os.PathLike[str]]) -> dict[Any, str]:
-    """The cause for each of the paths that :func:`read_image` would refuse.
-
-    Every file is decoded to its end, since a header does not show that half is missing; JPEGs at an eighth of the size.
-
-    Example:
-        >>> find_unreadable(["lost.jpg"])
-        {'lost.jpg': 'No such file or directory'}
-    """
-
-    def check(path: str | os.PathLike[str]) -> str | None:
-        try:
-            _decode(path, max_side=8)
-        except Exception as error:
-            return _cause(path, error)
-        return None
-
-    paths = list(paths)
-    causes = read_all(check, paths)
-    return {path: cause for path, cause in zip(paths, causes, strict=True) if cause}
-
-
-def none_readable(failures: Iterable[str]) -> UnreadableImage:
-    """The error for work that was left with no image, from the message for each file."""
-    return UnreadableImage("\n".join(["None of the images can be read:", *failures]))
-
-
-def as_image(image: Any) -> Tensor:
+def as_image(image: Any, *, intensity_range: Sequence[float] | None = None) -> Tensor:
     """A path, PIL image, ``(H, W, C)`` or ``(H, W)`` array, or ``(C, H, W)`` tensor, as ``(3, H, W)`` uint8 or float.
 
     Example:
         >>> as_image(np.zeros((5, 7), dtype=np.uint8)).shape
         torch.Size([3, 5, 7])
     """
-    if isinstance(image, str | os.PathLike):
-        return read_image(image)
-    if isinstance(image, Image.Image):
-        return _as_shown(image, MAX_SIDE)
-    if not isinstance(image, Tensor | np.ndarray):
-        raise ValueError(f"Expected a path, a PIL image, an array or a tensor, got {type(image).__name__}.")
-    pixels = _channels_first(image)
+    return read(image, _given(intensity_range))
+
+
+def _given(intensity_range: Sequence[float] | None) -> Callable[[DeepImage], Range]:
+    return lambda image: image.usual_range() if intensity_range is None else as_range(intensity_range)
+
+
+def is_file(source: Any) -> bool:
+    """Whether an image is given by its path or by a file's bytes."""
+    return isinstance(source, str | os.PathLike | bytes)
+
+
+def read(
+    source: Any, scale: Callable[[DeepImage], Range], needed_side: int | None = None, max_side: int = MAX_SIDE
+) -> Tensor:
+    """Any image as ``(3, H, W)``. ``scale`` is asked only about one of more than 8 bits."""
+    enough = round(needed_side * _MARGIN) if needed_side else max_side
+
+    def least_size(width: int, height: int) -> tuple[int, int]:
+        height, width = own_size(height, width, max_side)
+        return min(width, enough), min(height, enough)
+
+    picture = open_picture(source, least_size)
+    if isinstance(picture, Tensor):
+        return picture
+    image = picture.image
+    if isinstance(image, DeepImage):
+        with _naming(source):
+            image = image.to_eight_bits(scale(image))
+    if needed_side and is_file(source) and min(image.size) >= 2 * enough:
+        image = image.reduce(min(image.size) // enough)
+    if max(image.size) > max_side:
+        size = own_size(image.height, image.width, max_side)[::-1]
+        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
+    if image.mode == "RGBA":
+        image = _on_a_ground(image)
+    if picture.orientation in _UPRIGHT:
+        image = image.transpose(_UPRIGHT[picture.orientation])
+    # Pillow picks out whole planes several times faster than torch would transpose the pixels.
+    planes = [image.tobytes()] * 3 if image.mode == "L" else [image.tobytes("raw", band) for band in "RGB"]
+    return torch.from_numpy(np.stack([np.frombuffer(plane, np.uint8).reshape(image.size[::-1]) for plane in planes]))
+
+
+def open_picture(source: Any, least_size: Callable[[int, int], tuple[int, int]] | None = None) -> Picture | Tensor:
+    """Any image, decoded but not yet scaled or turned. Arrays that need neither come as ``(3, H, W)``."""
+    if is_file(source):
+        with _naming(source):
+            return decode(io.BytesIO(source) if isinstance(source, bytes) else source, least_size)
+    if isinstance(source, Image.Image):
+        return from_pillow(source)
+    if not isinstance(source, Tensor | np.ndarray):
+        raise ValueError(f"Expected a path, a PIL image, an array or a tensor, got {type(source).__name__}.")
+    pixels = _channels_first(source)
     check_range(pixels)
-    if pixels.dtype in (torch.bool, torch.uint16):
-        pixels = pixels.float() / (1 if pixels.dtype == torch.bool else 65535)
-    elif not pixels.is_floating_point() and pixels.dtype != torch.uint8:
+    if pixels.dtype == torch.bool:
+        pixels = pixels.float()
+    elif not pixels.is_floating_point() and pixels.dtype not in (torch.uint8, torch.uint16):
         if pixels.min() < 0 or pixels.max() > 255:
-            raise ValueError(f"An image of {pixels.dtype} must hold 0 to 255: convert it to floats in [0, 1].")
+            raise ValueError(f"An image of {pixels.dtype} must hold 0 to 255: convert it to uint16, or to [0, 1].")
         pixels = pixels.byte()
-    if len(pixels) in (2, 4):
-        pixels = (pixels.clamp(0, 1) * 255).round().byte() if pixels.is_floating_point() else pixels
-        return _as_shown(Image.fromarray(pixels.permute(1, 2, 0).numpy(force=True)), MAX_SIDE)
-    return pixels.expand(3, -1, -1).contiguous()
+    if len(pixels) in (1, 3) and pixels.dtype != torch.uint16:
+        return pixels.expand(3, -1, -1).contiguous()
+    pixels = (pixels.clamp(0, 1) * 255).round().byte() if pixels.is_floating_point() else pixels
+    return from_samples(pixels.permute(1, 2, 0).numpy(force=True))
+
+
+def none_readable(failures: Iterable[str]) -> UnreadableImage:
+    """The error for work that was left with no image, from the message for each file."""
+    return UnreadableImage("None of the images can be read:\n" + first_few(failures, "\n"))
+
+
+def cause_of(source: Any, error: BaseException) -> str:
+    """Why an image cannot be read, in a few words."""
+    if isinstance(error, UnreadableImage) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, Image.DecompressionBombError):
+        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        return f"it is over the limit of {limit:,} pixels; shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS"
+    if isinstance(source, str | os.PathLike) and isinstance(error, UnidentifiedImageError):
+        return "it is not in an image format that Pillow reads" if Path(source).stat().st_size else "the file is empty"
+    return getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__
+
+
+@contextlib.contextmanager
+def _naming(source: Any) -> Iterator[None]:
+    try:
+        yield
+    # Pillow's decoders raise all kinds of errors on damaged files.
+    except Exception as error:
+        name = source if isinstance(source, str | os.PathLike) else "an image"
+        raise UnreadableImage(f"Cannot read {name}: {cause_of(source, error)}.") from error
 
 
 def _channels_first(image: Tensor | np.ndarray) -> Tensor:
@@ -124,68 +178,9 @@ def _channels_first(image: Tensor | np.ndarray) -> Tensor:
     raise ValueError(f"Expected one image of 1 to 4 channels, got the shape {tuple(pixels.shape)}.")
 
 
-def _decode(path: str | os.PathLike[str], max_side: int, needed_side: int | None = None) -> Tensor:
-    Image.init()
-    # Pillow would hand PostScript to Ghostscript, which runs it as a program.
-    with Image.open(path, formats=[name for name in Image.ID if name != "EPS"]) as image:
-        enough = round(needed_side * _MARGIN) if needed_side else max(image.size)
-        image.draft(None, [min(side, enough) for side in own_size(image.height, image.width, max_side)[::-1]])
-        return _as_shown(image, max_side, enough)
-
-
-def _as_shown(image: Image.Image, max_side: int, enough: int | None = None) -> Tensor:
-    # Loading turns a TIFF upright and drops its tag, so it must come before the tag is read.
-    image.load()
-    turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
-    if image.mode[0] in "IF":
-        image = _to_eight_bits(image)
-    mode = "RGBA" if image.has_transparency_data else "L" if image.mode in ("1", "L") else "RGB"
-    if image.mode != mode:
-        image = image.convert(mode)
-    if enough and min(image.size) >= 2 * enough:
-        image = image.reduce(min(image.size) // enough)
-    if max(image.size) > max_side:
-        size = own_size(image.height, image.width, max_side)[::-1]
-        image = image.resize(size, Image.Resampling.BICUBIC, reducing_gap=3)
-    if mode == "RGBA":
-        image = _on_a_ground(image)
-    if turn is not None:
-        image = image.transpose(turn)
-    # Pillow picks out whole planes several times faster than torch would transpose the pixels.
-    planes = [image.tobytes()] * 3 if image.mode == "L" else [image.tobytes("raw", band) for band in "RGB"]
-    return torch.from_numpy(np.stack([np.frombuffer(plane, np.uint8).reshape(image.size[::-1]) for plane in planes]))
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Scale deep grey, which Pillow's own conversion clips to white."""
-    values = np.asarray(image)
-    if image.mode.startswith("I;16") or (image.format == "PPM" and image.mode == "I"):
-        bits = getattr(image, "tag_v2", {}).get(ExifTags.Base.BitsPerSample, (16,))[0]
-        grey = values >> (bits - 8)
-    else:
-        # Floats and 32-bit integers declare no range, so take the first usual one that holds them.
-        finite = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-        low, high = min(float(finite.min()), 0), float(finite.max())
-        white = next(white for white in (1, 255, 65535, high) if high <= white)
-        grey = ((finite - low) * (255 / (white - low))).round()
-    result = Image.fromarray(grey.astype(np.uint8))
-    if "transparency" in image.info:
-        result.putalpha(Image.fromarray(values != image.info["transparency"]))
-    return result
-
-
 def _on_a_ground(image: Image.Image) -> Image.Image:
     """Lay an RGBA image on white, or on black if the drawing is so pale that it would vanish."""
     on_white = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
     if np.asarray(on_white).min() < 224:
         return on_white
     return Image.alpha_composite(Image.new("RGBA", image.size, "black"), image)
-
-
-def _cause(path: str | os.PathLike[str], error: Exception) -> str:
-    if isinstance(error, Image.DecompressionBombError):
-        limit = 2 * (Image.MAX_IMAGE_PIXELS or 0)
-        return f"it is over the limit of {limit:,} pixels; shrink it, or raise PIL.Image.MAX_IMAGE_PIXELS"
-    if isinstance(error, UnidentifiedImageError):
-        return "it is not in an image format that Pillow reads" if Path(path).stat().st_size else "the file is empty"
-    return getattr(error, "strerror", None) or str(error).rstrip(".") or type(error).__name__

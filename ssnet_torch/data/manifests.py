@@ -7,7 +7,7 @@ import re
 import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ssnet_torch.data.folders import SPLITS
 from ssnet_torch.data.tables import unprotect
@@ -15,6 +15,11 @@ from ssnet_torch.data.tables import unprotect
 logger = logging.getLogger(__name__)
 
 _COLUMNS = ("path", "labels", "split")
+# How R, pandas, databases and spreadsheets write a missing value.
+_MISSING = re.compile(r"NA|<NA>|#?N/A|n/a|NaN|nan|NULL|null|\\N|#[A-Z/0]+[!?]")
+_QUOTED = re.compile(r"""'([^']*)'|"([^"]*)\"""")
+# A list as Python, NumPy or JSON writes it.
+_LIST = re.compile(rf"[\[({{]\s*(?:(?:{_QUOTED.pattern})[\s,]*)*[\])}}]")
 
 
 class Row(NamedTuple):
@@ -49,8 +54,7 @@ def read_manifest(path: str | os.PathLike[str]) -> list[Row]:
         split = SPLITS.get(cells.get("split", "train").casefold())
         if split is None:
             raise ValueError(f"{where}: the split is {cells['split']!r}, but must be train, val or test.")
-        labels = {" ".join(label.split()) for label in unicodedata.normalize("NFC", cells["labels"]).split("|")}
-        row = Row(path.parent / cells["path"].replace("\\", "/"), tuple(sorted(labels - {""})), split, line)
+        row = Row(path.parent / cells["path"].replace("\\", "/"), _labels(cells["labels"]), split, line)
         first = rows.setdefault(os.path.normpath(row.path), row)
         if (first.labels, first.split) != (row.labels, row.split):
             raise ValueError(
@@ -59,8 +63,24 @@ def read_manifest(path: str | os.PathLike[str]) -> list[Row]:
             )
     if not rows:
         raise ValueError(f"{path} lists no images.")
-    _check_spelling(path, list(rows.values()))
-    return list(rows.values())
+    found = _whole_numbers_alike(list(rows.values()))
+    _check_spelling(path, found)
+    return found
+
+
+def _labels(cell: str) -> tuple[str, ...]:
+    cell = unicodedata.normalize("NFC", cell)
+    parts = ["".join(quoted) for quoted in _QUOTED.findall(cell)] if _LIST.fullmatch(cell) else cell.split("|")
+    return tuple(sorted({" ".join(part.split()) for part in parts} - {""}))
+
+
+def _whole_numbers_alike(rows: list[Row]) -> list[Row]:
+    """Where both ``1`` and ``1.0`` occur, as they do once pandas has saved some of the rows, read both as ``1``."""
+    labels = {label for row in rows for label in row.labels}
+    whole = {label: m[1] for label in labels if (m := re.fullmatch(r"(-?\d+)[.,]0+", label)) and m[1] in labels}
+    return (
+        [row._replace(labels=tuple(sorted({whole.get(x, x) for x in row.labels}))) for row in rows] if whole else rows
+    )
 
 
 def _records(path: Path) -> Iterator[tuple[int, dict[str, str]]]:
@@ -109,13 +129,27 @@ def _header(path: Path, lines: list[str]) -> tuple[int, str, list[str]]:
 def _check_spelling(path: Path, rows: list[Row]) -> None:
     """Refuse the slips that would otherwise pass as one more class."""
     lines = {label: row.line for row in reversed(rows) for label in row.labels}
-    spellings: dict[str, str] = {}
+    # "sea lion" may be one class beside "sea" and "lion", but not if every label with a space is made up like that.
+    spaced = all(word in lines for label in lines for word in label.split()) and all(len(r.labels) < 2 for r in rows)
+    spellings: dict[Any, str] = {}
     for label in sorted(lines, key=lines.__getitem__):
         where = f"{path}, line {lines[label]}"
-        first = spellings.setdefault(label.casefold(), label)
-        # Single letters are classes in their own right, as in handwriting.
-        if first != label and len(label) > 1:
-            raise ValueError(f"{where}: {label!r} is spelled {first!r} on line {lines[first]}. Use one spelling.")
-        parts = re.split(r"\s*[,;]\s*", label)
-        if len(parts) > 1 and all(part in lines for part in parts):
-            raise ValueError(f"{where}: {label!r} looks like several labels. Join them by |.")
+        if _MISSING.fullmatch(label):
+            raise ValueError(f"{where}: {label!r} looks like a missing label. Remove the row, or rename the class.")
+        parts = re.split(r"\s*[,;]\s*|\s" if spaced else r"\s*[,;]\s*", label)
+        if len(parts) > 1 and (all(part in lines for part in parts) or label[0] + label[-1] == "[]"):
+            raise ValueError(f"{where}: {label!r} looks like several labels. Join them by |, or by _ if it is one.")
+        first = spellings.setdefault(_meaning(label), label)
+        if first != label:
+            raise ValueError(
+                f"{where}: {label!r} is spelled {first!r} on line {lines[first]}. "
+                "Use one spelling, and join several labels by |."
+            )
+
+
+def _meaning(label: str) -> Any:
+    """What two spellings of a label share: a number's value, or the words in any order and letter case."""
+    if re.fullmatch(r"[-+]?\d+(\.0*)?", label):
+        return int(label.partition(".")[0])
+    # Single letters are classes in their own right, as in handwriting.
+    return label if len(label) == 1 else tuple(sorted(re.split(r"[\s,;]+", label.casefold())))

@@ -31,7 +31,9 @@ def read_ahead(read: Callable[[Any], T], batches: Iterable[Iterable[Any]]) -> It
         pool.shutdown(wait=False, cancel_futures=True)
 
 
-def read_all(read: Callable[[Any], T], items: list[Any]) -> list[T]:
-    """``read`` of each item, on threads."""
+def read_all(read: Callable[[Any], T], items: list[Any], threads: bool = True) -> list[T]:
+    """``read`` of each item, on threads or else on the caller's."""
+    if not threads:
+        return [read(item) for item in items]
     batches = (items[start : start + 64] for start in range(0, len(items), 64))
     return [result for batch in read_ahead(read, batches) for result in batch]

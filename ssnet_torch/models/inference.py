@@ -97,13 +97,17 @@ def run_files(
 
 
 def read_for(model: nn.Module, images: ImageSet) -> ImageSet:
-    """The same set, whose files are decoded no larger than a model needs. The model may be wrapped in other modules."""
+    """The same set, read no larger than a model needs and on its intensity scale. The model may be wrapped."""
     inner = next((m for m in model.modules() if isinstance(m, ImageModel) or hasattr(m, "pretrained_cfg")), model)
     if isinstance(inner, ImageModel):
         side = getattr(inner, "needed_side", None)
     else:
         side = max((IMAGENET | getattr(inner, "pretrained_cfg", {}))["input_size"][-2:])
-    return dataclasses.replace(images, needed_side=side)
+    images = dataclasses.replace(images, needed_side=side)
+    # Another library's model records no scale, so the set keeps its own.
+    if hasattr(inner, "intensity_range"):
+        images.intensity_range = inner.intensity_range  # type: ignore[assignment]
+    return images
 
 
 @dataclasses.dataclass

@@ -11,7 +11,8 @@ from torch import nn
 
 from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
-from ssnet_torch.data.images import find_unreadable, none_readable
+from ssnet_torch.data.images import none_readable
+from ssnet_torch.data.survey import find_unreadable
 from ssnet_torch.models.checkpoints import Model, rebuild, record_of
 from ssnet_torch.models.fitting.solving import STAGE_IMAGES, fit_to_images
 from ssnet_torch.models.registry import plain_settings, warn_of_unused_backbone

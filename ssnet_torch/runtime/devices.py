@@ -34,12 +34,23 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     return torch.autocast(device.type, _HALVES[precision], enabled=_HALVES[precision] is not None)
 
 
+def device_name(device: torch.device) -> str:
+    """Such as ``cpu``, or ``cuda:0`` with the GPU's model."""
+    return f"{device} ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else str(device)
+
+
 def print_device(device: torch.device) -> None:
     """Tell a command's user where it runs, in one line on stderr from the first rank."""
     rank, size = rank_and_size()
     if rank == 0:
-        name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
-        print(f"Device: {device}{name}{f', in {size} processes' if size > 1 else ''}", file=sys.stderr)
+        print(f"Device: {device_name(device)}{f', in {size} processes' if size > 1 else ''}", file=sys.stderr)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """Whether a device computes in bfloat16 itself. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        return torch.cuda.get_device_capability(device)[0] >= 8
+    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
 
 
 def default_batch_size(device: torch.device, side: int | None) -> int:

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 import torch
@@ -5,7 +7,8 @@ from PIL import Image
 from torch.utils.data import ConcatDataset, DataLoader, Subset, TensorDataset
 from torchvision.datasets import Caltech101, ImageFolder
 
-from ssnet_torch.data import ImageSet, UnreadableImage, collate, open_data
+from ssnet_torch.data import ImageSet, UnreadableImage, collate, hold_out, image_loader, open_data
+from tests.photos import stripes
 
 
 def make(root, sizes):
@@ -129,8 +132,7 @@ def test_the_labels_that_a_dataset_gives_win_over_its_attributes(tmp_path):
     assert (images.classes, images.labels.tolist()) == (["0", "1"], [1, 0])
 
 
-def test_a_batch_of_files_is_read_on_threads_in_order_and_a_bad_one_is_named(tmp_path, monkeypatch):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+def test_a_batch_of_files_is_read_on_threads_in_order_and_a_bad_one_is_named(tmp_path):
     paths = sorted(make(tmp_path, {"ant": 7}).glob("*/*"))
     loader = DataLoader(ImageSet.from_paths(paths, list(range(7))), batch_size=7, collate_fn=collate)
     images, labels = next(iter(loader))
@@ -139,3 +141,65 @@ def test_a_batch_of_files_is_read_on_threads_in_order_and_a_bad_one_is_named(tmp
     paths[4].write_bytes(b"")
     with pytest.raises(UnreadableImage, match=paths[4].name):
         next(iter(loader))
+
+
+@pytest.mark.parametrize("image", [np.zeros((9, 8, 3)), np.zeros((9, 8)), torch.zeros(3, 9, 8), Image.new("L", (8, 9))])
+def test_one_image_is_not_taken_for_a_list(image):
+    with pytest.raises(ValueError, match="one image"):
+        ImageSet.from_paths(image)
+
+
+def test_stacks_and_columns_are_lists():
+    assert len(ImageSet.from_paths(np.zeros((5, 9, 8)))) == 5
+    assert len(ImageSet.from_paths(np.zeros((3, 9, 8)), [0, 1, 0])) == 3
+    images = ImageSet.from_paths(np.array([["a.jpg"], ["b.jpg"]]), np.array([["y"], ["x"]]))
+    assert (images.names, images.labels.tolist()) == (["a.jpg", "b.jpg"], [1, 0])
+
+
+def test_copies_are_known_whatever_their_name_and_metadata(tmp_path):
+    first, second = (Image.fromarray(stripes(0, seed).permute(1, 2, 0).numpy()) for seed in range(2))
+    files = {"a.jpg": first, "b.jpg": second, "c.jpg": first, "d.png": first, "e.bmp": first, "f.png": second}
+    for name, image in files.items():
+        image.save(tmp_path / name, comment=name)
+    images = ImageSet.from_paths([tmp_path / name for name in (*files, "gone.jpg", "lost.jpg")])
+    assert images.copies().tolist() == [0, 1, 0, 3, 3, 5, 6, 7]
+    (tmp_path / "c.jpg").unlink()
+    assert pickle.loads(pickle.dumps(images.subset([2, 1, 0]))).copies().tolist() == [0, 1, 0]
+
+
+def test_many_classes_need_no_matrix_and_many_failures_make_a_short_message(tmp_path, monkeypatch):
+    monkeypatch.setattr(ImageSet, "membership", lambda _: pytest.fail("an n x K matrix was made"))
+    (tmp_path / "list.csv").write_text("path,labels\n" + "".join(f"{i}.jpg,c{i // 2}\n" for i in range(200)))
+    with pytest.raises(UnreadableImage, match=r"(?s)200 image.*0\.jpg: No such file.*and 190 more") as caught:
+        open_data(tmp_path / "list.csv")
+    assert len(str(caught.value).splitlines()) == 12
+    images = ImageSet.from_paths([f"{i}.jpg" for i in range(200)], list(range(100)) * 2)
+    assert len(hold_out(images.with_classes(images.classes[::-1]), 0.5)[1]) == 100
+
+
+def test_rows_may_be_dicts():
+    rows = [{"photo": Image.new("L", (4 + i, 4)), "label": "ab"[i % 2], "kind": i // 2} for i in range(4)]
+    images = ImageSet.from_dataset(rows)
+    assert (images.labels.tolist(), images[3][0].shape) == ([0, 1, 0, 1], (3, 4, 7))
+    assert ImageSet.from_dataset(rows, label="kind").labels.tolist() == [0, 0, 1, 1]
+    with pytest.raises(ValueError, match="columns photo, label, kind is the label"):
+        ImageSet.from_dataset(rows, label="other")
+
+
+def test_hugging_face_datasets_work_as_they_are(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    paths = [str(path) for path in sorted(make(tmp_path, {"x": 4}).glob("*/*"))]
+    features = datasets.Features(photo=datasets.Image(), animal=datasets.ClassLabel(names=["dog", "cat"]))
+
+    def table(photos, labels):
+        return datasets.Dataset.from_dict({"photo": photos, "animal": labels}, features=features)
+
+    train = table(paths, [0, 1, 1, 0]).select([3, 2, 1, 0]).with_format("torch")
+    parts = {"train": train, "validation": table([Image.new("L", (9, 5))], [1]), "test": table(paths[:1], [-1])}
+    splits = open_data(datasets.DatasetDict(parts))
+    assert {name: part.labels.tolist() for name, part in splits.items()} == {"train": [0, 1, 1, 0], "val": [1]}
+    assert splits["val"].classes == ["dog", "cat"] and splits["val"][0][0].shape == (3, 5, 9)
+    assert [image.shape[2] for image in next(iter(image_loader(splits["train"])))[0]] == [7, 6, 5, 4]
+    halved = table(paths, [0, 1, 1, 0]).with_transform(lambda b: b | {"photo": [x.reduce(2) for x in b["photo"]]})
+    images = ImageSet.from_dataset(halved, label="animal")
+    assert (images.classes, images[0][0].shape) == (["dog", "cat"], (3, 2, 2))

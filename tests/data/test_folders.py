@@ -54,3 +54,25 @@ def test_split_folders(tmp_path, caplog):
 def test_a_class_may_be_called_train(tmp_path):
     bus, train = touch(tmp_path, "bus/a.jpg", "train/b.jpg")
     assert list_classes(tmp_path) == {"train": {"bus": [bus], "train": [train]}}
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [("training_set", "test_set"), ("TrainData", "Test Set"), ("seg_train/seg_train", "seg_test/seg_test")],
+)
+def test_splits_are_known_by_a_word_of_their_names(tmp_path, train, test):
+    a, b, c = touch(tmp_path, f"{train}/cat/a.jpg", f"{train}/dog/b.jpg", f"{test}/dog/c.jpg")
+    assert list_classes(tmp_path) == {"train": {"cat": [a], "dog": [b]}, "test": {"dog": [c]}}
+
+
+@pytest.mark.parametrize("outer", [("lernen", "prüfen"), ("train", "holdout"), ("a/images", "b/images", "c/images")])
+def test_folders_with_the_same_classes_inside_are_not_taken_for_classes(tmp_path, outer):
+    touch(tmp_path, *(f"{name}/{inner}/a.jpg" for name in outer for inner in ("cat", "dog")))
+    with pytest.raises(ValueError, match="same names: cat, dog"):
+        list_classes(tmp_path)
+
+
+def test_classes_may_have_folders_of_their_own(tmp_path):
+    touch(tmp_path, "freight_train/images/a.jpg", "test_tube/images/a.jpg")
+    touch(tmp_path, *(f"{name}/{name}{i}/{eye}/a.jpg" for name in ("ill", "well") for i in (1, 2) for eye in "LR"))
+    assert list(list_classes(tmp_path)["train"]) == ["freight_train", "ill", "test_tube", "well"]

@@ -3,6 +3,7 @@ import zlib
 
 import numpy as np
 import pytest
+import tifffile
 import torch
 from PIL import Image
 
@@ -134,3 +135,52 @@ def test_real_formats(real_data):
     pairs += [("pillow/pil_sample_rgb.jpg", "pillow/pil_sample_cmyk.jpg")]
     for a, b in pairs:
         assert (read_image(folder / a, 128).float() - read_image(folder / b, 128)).abs().mean() < 10, b
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize("exif", [b"Exif\0\0garbage!", b"Exif\0\0II*\0", b"Exif\0\0MM\0*\xff\xff\xff\xff"])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_damaged_exif_leaves_the_picture(tmp_path, suffix, exif):
+    clean = read_image(saved(Image.fromarray(PIXELS), tmp_path / f"a.{suffix}"))
+    path = saved(Image.fromarray(PIXELS), tmp_path / f"b.{suffix}", exif=exif)
+    assert torch.equal(read_image(path), clean) and find_unreadable([path]) == {}
+
+
+def test_a_png_with_a_large_profile_is_read_upright(tmp_path):
+    exif = Image.Exif()
+    exif[274] = 3
+    path = saved(Image.fromarray(PIXELS[::-1, ::-1]), tmp_path / "a.png", icc_profile=bytes(1_500_000), exif=exif)
+    assert torch.equal(read_image(path), EXPECTED)
+
+
+@pytest.mark.parametrize("extra", ["unassalpha", "unspecified"])
+@pytest.mark.parametrize("scale", [np.uint8(1), np.uint16(257)])
+@pytest.mark.parametrize("band", [PIXELS[..., 0].T.reshape(48, 64), np.zeros((48, 64), np.uint8)])
+def test_a_fourth_band_that_is_not_alpha_leaves_the_colours(tmp_path, extra, scale, band):
+    values = np.dstack([PIXELS, band]) * scale
+    tifffile.imwrite(tmp_path / "a.tif", values, photometric="rgb", extrasamples=[extra])
+    assert torch.equal(read_image(tmp_path / "a.tif"), EXPECTED) and torch.equal(as_image(values), EXPECTED)
+
+
+def test_a_tiff_s_true_alpha_counts_and_unnamed_bands_are_refused(tmp_path):
+    image = Image.new("RGBA", (8, 8))
+    image.paste((0, 0, 0, 255), (2, 2, 6, 6))
+    assert read_image(saved(image, tmp_path / "a.tif"))[0, [0, 4], [0, 4]].tolist() == [255, 0]
+    tifffile.imwrite(tmp_path / "b.tif", np.ones((5, 8, 8), np.uint16), photometric="minisblack", planarconfig=2)
+    with pytest.raises(UnreadableImage, match="5 bands"):
+        read_image(tmp_path / "b.tif")
+
+
+@pytest.mark.parametrize("progressive", [False, True])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_quick_check_of_a_jpeg_agrees_with_decoding_it(tmp_path, progressive):
+    clean = saved(Image.fromarray(PIXELS), tmp_path / "a.jpg", progressive=progressive).read_bytes()
+    rng, paths, refused = np.random.default_rng(0), [], []
+    for start in range(2, len(clean), 23):
+        paths.append(tmp_path / f"{start}.jpg")
+        paths[-1].write_bytes(clean[:start] + b"\xff"[: start % 2] + rng.bytes(2) + clean[start + 2 + start % 2 :])
+        try:
+            read_image(paths[-1])
+        except UnreadableImage:
+            refused.append(paths[-1])
+    assert 0 < len(refused) < len(paths) and list(find_unreadable(paths)) == refused

@@ -27,6 +27,9 @@ def read(tmp_path, text, encoding="utf-8"):
         CLEAN.replace("/", "\\"),
         "My photos, 2nd try\n\n" + CLEAN,
         CLEAN + CLEAN,
+        CLEAN.replace("cat|dog", "\"['cat', 'dog']\"").replace(",cat,", ",['cat'],"),
+        CLEAN.replace("cat|dog", "['dog' 'cat']"),
+        CLEAN.replace(",", ";").replace("cat|dog", '["cat","dog"]'),
         "split,labels,path\ntrain,cat,x/a.jpg\ntest,dog|cat|,x/b é.jpg",
     ],
 )
@@ -47,6 +50,11 @@ def test_the_usual_ways_of_saving(tmp_path, text):
         (CLEAN + "x/./a.jpg,cat,test", "line 4: .* also on line 2"),
         (CLEAN + "c.jpg,Cat,test", "line 4: 'Cat' is spelled 'cat' on line 2"),
         (CLEAN + 'c.jpg,"cat, dog",test', "line 4: .* several labels"),
+        ("path,labels\na.jpg,scab rust\nb.jpg,rust scab", "line 3: 'rust scab' is spelled 'scab rust'"),
+        ("path,labels\na.jpg,scab\nb.jpg,rust\nc.jpg,scab rust", "line 4: .* several labels"),
+        (CLEAN + 'c.jpg,"[1, 2]",test', "line 4: .* several labels"),
+        ("path,labels\na.jpg,007\nb.jpg,7", "line 3: '7' is spelled '007'"),
+        *[(CLEAN + f"c.jpg,{mark},test", "line 4: .* missing label") for mark in ("NA", "nan", "#N/A", "#REF!")],
         (CLEAN + 'c.jpg,"cat,test\nd.jpg,dog,test', "line 4: a quotation mark"),
         (CLEAN + 'c.jpg,"cat,test\nd.jpg,dog",test', "line 4: .* line break"),
     ],
@@ -65,3 +73,16 @@ def test_other_encodings_are_refused(tmp_path, encoding):
 def test_unused_columns_are_reported(tmp_path, caplog):
     assert read(tmp_path, "path,labels,subset\na.jpg,cat,test") == [("a.jpg", ("cat",), "train")]
     assert "not subset" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("cells", "labels"),
+    [
+        (["1", "1.0", "2.0", "2.5"], ["1", "1", "2.0", "2.5"]),
+        (["sea", "lion", "sea lion", "polar bear"],) * 2,
+        (["none", "Na", "[unknown]", "(0-10]", "A+", "A-"],) * 2,
+    ],
+)
+def test_labels_that_only_look_doubtful(tmp_path, cells, labels):
+    rows = read(tmp_path, "path,labels\n" + "".join(f"{i}.jpg,{cell}\n" for i, cell in enumerate(cells)))
+    assert [label for _, (label,), _ in rows] == labels

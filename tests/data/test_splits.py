@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ssnet_torch.data import ImageSet, hold_out, k_folds, split_per_class
+from ssnet_torch.data import ImageSet, hold_out, k_folds, overlap, split_per_class
 
 
 def image_set(root="data", **sizes):
@@ -57,3 +57,33 @@ def test_k_folds():
         assert len(fold["test"]) == 6 and fold["test"].class_sizes()["b"] == 3 and fold["train"].class_sizes()["c"]
     with pytest.raises(ValueError, match="folds"):
         k_folds(images, 19, 0)
+
+
+def test_copies_stay_on_one_side():
+    pictures = list(torch.rand(12, 3, 4, 4))
+    images = ImageSet.from_paths(pictures + [picture.clone() for picture in pictures], ["a", "b"] * 12)
+    assert images.copies().tolist() == [*range(12)] * 2
+    pairs = [fold.values() for fold in k_folds(images, 3)] + [
+        hold_out(images, 1 / 3),
+        split_per_class(images, 4).values(),
+    ]
+    for (train, test), sizes in zip(pairs, [(16, 8)] * 4 + [(8, 4)], strict=True):
+        assert (len(train), len(test)) == sizes
+        assert {int(name) % 12 for name in train.names}.isdisjoint(int(name) % 12 for name in test.names)
+    assert overlap(images.subset(range(5)), images.subset(range(3, 14))) == 4
+    with pytest.raises(ValueError, match="'a' has 6, 'b' has 6, not counting copies"):
+        split_per_class(images, 6)
+
+
+def test_sets_without_copies_split_as_they_always_have():
+    images = image_set(a=5, b=6)
+    drawn = [
+        split_per_class(images, 2, seed=3)["train"],
+        hold_out(images, 0.4, 3)[1],
+        next(k_folds(images, 3, 3))["test"],
+    ]
+    assert [[images.names.index(name) for name in part.names] for part in drawn] == [
+        [0, 2, 6, 7],
+        [0, 2, 6, 7],
+        [2, 4, 6, 8],
+    ]
