@@ -12,7 +12,7 @@ import torch
 
 from ssnet_torch.data import ImageSet, open_data, split_per_class
 from ssnet_torch.evaluation.metrics import classification_metrics
-from ssnet_torch.models.fitting.solving import solved_model
+from ssnet_torch.models.fitting.driver import solved_model
 from ssnet_torch.models.heads.layers import LinearHead
 from ssnet_torch.models.heads.solve import solve_head
 from ssnet_torch.models.inference import outputs_for

@@ -8,7 +8,7 @@ from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import split_per_class
 from ssnet_torch.evaluation.metrics import classification_metrics
 from ssnet_torch.evaluation.protocols import evaluate
-from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.fitting.driver import solve
 from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.models.registry import create_model
 from ssnet_torch.nn.fittable import Fittable
@@ -59,7 +59,7 @@ def encoders(data: Path) -> None:
             for stage in model.modules():
                 if isinstance(stage, Fittable) and fitted.setdefault(type(stage), stage) is not stage:
                     stage.load_state_dict(fitted[type(stage)].state_dict())
-            fit_to_images(model.to(default_device()), split["train"], batch_size=4)
+            solve(model.to(default_device()), split["train"], batch_size=4)
             metrics = classification_metrics(outputs_for(model, split["test"], batch_size=4), split["test"].labels)
             accuracy = 100 * metrics["mean_class_accuracy"]
             print(f"| {data.name} | {encoder} | {row} | {model.out_features:,} | {accuracy:.1f} |")

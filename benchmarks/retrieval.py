@@ -11,7 +11,7 @@ import torch
 
 from ssnet_torch import create_model, fit
 from ssnet_torch.data import ImageSet, image_loader, open_data
-from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.fitting.driver import solve
 from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.retrieval.describer import Describer, search_model
 from ssnet_torch.retrieval.metrics import retrieval_metrics
@@ -42,7 +42,7 @@ def recipes(images: ImageSet, args: argparse.Namespace) -> None:
     for recipe in args.recipes:
         describer = Describer(search_model(recipe, args.backbone))
         with autocast(torch.device("cpu"), args.precision):
-            fit_to_images(describer, ImageSet.from_paths(images.items[: args.first]), progress=False)
+            solve(describer, ImageSet.from_paths(images.items[: args.first]), progress=False)
             descriptors = outputs_for(describer.model, images, describer, progress=False)
         found = figures(descriptors, images.labels)
         print(f"| {recipe} | {describer.out_features} | {' | '.join(f'{x:.1f}' for x in found)} |", flush=True)

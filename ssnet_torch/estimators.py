@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import readable
-from ssnet_torch.models.fitting.solving import solved_model
+from ssnet_torch.models.fitting.driver import solved_model
 from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.models.labels import probabilities
 

@@ -12,6 +12,8 @@ _WORDS = {"reduce_to": 8, "num_codewords": 8}
 _PAPER = _WORDS | {"code_width": 24, "num_segments": 9}
 # Settings that make each recipe quick.
 QUICK = {
+    "salient": {"scales": [64], "reduce_to": 8},
+    "probe": {"scales": [64]},
     "ssnet": SMALL,
     "ssnet_sift": _WORDS | {"num_words": 12, "num_segments": 9},
     "ssnet_paper": _PAPER | {"reduce_to": 4, "crop_size": 64, "num_segments": 4},

@@ -11,7 +11,7 @@ from benchmarks.timing import Case, Lazy
 from ssnet_torch import create_model
 from ssnet_torch.data import ImageSet
 from ssnet_torch.evaluation.metrics import classification_metrics
-from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.fitting.driver import solve
 from ssnet_torch.models.heads.layers import LinearHead
 from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.models.model import ImageModel, Method
@@ -20,7 +20,7 @@ from ssnet_torch.models.model import ImageModel, Method
 def _tenfold(name: str, make: Callable[[], nn.Module], images: Callable[[int], ImageSet], count: int, least: float):
     def run(train: ImageSet, test: ImageSet, models: list[nn.Module]) -> float:
         model = models.pop()
-        fit_to_images(model, train, cache=False, progress=False)
+        solve(model, train, cache=False, progress=False)
         logits = outputs_for(model, test, cache=False, progress=False)
         return classification_metrics(logits, test.labels)["accuracy"]
 

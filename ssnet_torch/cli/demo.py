@@ -15,7 +15,7 @@ def main(argv: Sequence[str]) -> None:
     from ssnet_torch import plots
     from ssnet_torch.data import hold_out, open_data, sample_folder, sample_photo
     from ssnet_torch.evaluation.metrics import classification_metrics
-    from ssnet_torch.models.fitting.solving import solved_model
+    from ssnet_torch.models.fitting.driver import solved_model
     from ssnet_torch.models.inference import outputs_for
     from ssnet_torch.runtime.files import check_writable
 

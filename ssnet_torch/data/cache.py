@@ -1,24 +1,35 @@
 """A disk cache of backbone maps, so that repeats and sweeps do not run the backbone again."""
 
+import collections
 import contextlib
+import contextvars
+import functools
 import hashlib
 import os
 import shutil
-from collections.abc import Callable, Iterator
+import threading
+import zlib
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import load, save
 from torch import Tensor, nn
 
-from ssnet_torch.functional.features.images import Images
 from ssnet_torch.nn.backbones.backbone import Backbone
+from ssnet_torch.nn.backbones.extractor import LayerFeatures
+from ssnet_torch.nn.backbones.readers import Reading
 from ssnet_torch.runtime.files import atomic_path
 from ssnet_torch.runtime.modes import evaluating
+from ssnet_torch.runtime.ranks import rank_and_size
 
 _SUFFIX = ".ssnet-maps"
 _KEEP_FREE = 5e9
+
+# Each thread sees the caches that it opened. An extractor is wrapped while any thread has one for it.
+_OPEN: contextvars.ContextVar[dict[LayerFeatures, "_MapCache"]] = contextvars.ContextVar("caches")
+_USERS: collections.Counter[LayerFeatures] = collections.Counter()
+_LOCK = threading.Lock()
 
 
 def default_folder() -> Path:
@@ -38,6 +49,7 @@ def cached_features(model: nn.Module, folder: str | os.PathLike[str] | bool = Tr
         model: A recipe's model, or a module with its stages; any other runs as usual. The backbone's weights must not
             change inside the block.
         folder: Where to keep the maps; True for :func:`default_folder`, and False for no cache.
+            On a GPU only a named folder is used, since the backbone is quicker there than a disk.
 
     Example:
         >>> import tempfile
@@ -49,14 +61,52 @@ def cached_features(model: nn.Module, folder: str | os.PathLike[str] | bool = Tr
         True
     """
     with contextlib.ExitStack() as stack:
-        for backbone in model.modules():
-            if isinstance(backbone, Backbone) and folder is not False:
-                stack.callback(setattr, backbone, "cache", backbone.cache)
-                cache = _MapCache(default_folder() if folder is True else Path(folder), _fingerprint(backbone))
-                backbone.cache = cache
-                for stage in (part for part in model.modules() if backbone in part.children()):
-                    stack.enter_context(stage.register_forward_pre_hook(cache.forget_images))
+        for extractor in model.modules():
+            # A GPU computes the maps sooner than a disk gives them.
+            if (
+                isinstance(extractor, LayerFeatures)
+                and folder
+                and not (folder is True and extractor.backbone.mean.is_cuda)
+            ):
+                place = default_folder() if folder is True else Path(folder)
+                stack.enter_context(_wrapped(extractor, _MapCache(place, extractor.backbone)))
         yield
+
+
+@contextlib.contextmanager
+def _wrapped(extractor: LayerFeatures, cache: "_MapCache") -> Iterator[None]:
+    token = _OPEN.set(_OPEN.get({}) | {extractor: cache})
+    with _LOCK:
+        _USERS[extractor] += 1
+        extractor.run = functools.partial(_run, extractor)  # type: ignore[method-assign]
+    try:
+        yield
+    finally:
+        _OPEN.reset(token)
+        with _LOCK:
+            _USERS[extractor] -= 1
+            if not _USERS[extractor]:
+                del _USERS[extractor], extractor.run
+
+
+def _run(extractor: LayerFeatures, x: Tensor) -> Reading:
+    cache, run = _OPEN.get({}).get(extractor), functools.partial(type(extractor).run, extractor)
+    if cache is None or extractor.backbone.training or torch.is_grad_enabled() or not len(x):
+        return run(x)
+    paths = cache.paths_of(x)
+    entries = [cache.read(path) for path in paths]
+    if missing := [index for index, entry in enumerate(entries) if not entry.keys() >= set(cache.names)]:
+        maps, tokens, attention = run(x[missing])
+        computed = [part.cpu() for part in (*maps, *tokens, attention) if part is not None]
+        for row, index in enumerate(missing):
+            entries[index] |= {name: part[row] for name, part in zip(cache.names, computed, strict=True)}
+            cache.write(paths[index], entries[index])
+    parts, count = (
+        [torch.stack([e[name] for e in entries]).to(x.device) for name in cache.names],
+        len(extractor.backbone.layers),
+    )
+    attention = parts.pop() if extractor.backbone.attention else None
+    return Reading(parts[:count], parts[count:], attention)
 
 
 def _digest(text: str, *tensors: Tensor) -> str:
@@ -71,59 +121,56 @@ def _fingerprint(backbone: Backbone) -> str:
     tensors = list(backbone.state_dict().values())
     if backbone.family == "own":
         # What its forward does is known only by running it.
-        probe = torch.randn(1, 3, backbone.usual_size, backbone.usual_size, generator=torch.Generator().manual_seed(0))
+        probe = torch.randn(
+            1,
+            backbone.in_channels,
+            backbone.usual_size,
+            backbone.usual_size,
+            generator=torch.Generator().manual_seed(0),
+        )
         with evaluating(backbone):
             tensors += backbone(probe.to(backbone.mean))
-    return _digest(f"{backbone}{backbone.layers}{backbone.grid}", *tensors)
+    return _digest(str(backbone), *tensors)
 
 
 class _MapCache:
-    def __init__(self, folder: Path, fingerprint: str) -> None:
-        self.folder, self.fingerprint = folder, fingerprint
+    """A file for each input of a network, which holds the layers that any recipe has asked for."""
+
+    def __init__(self, folder: Path, backbone: Backbone) -> None:
+        self.folder, self.fingerprint = folder, _fingerprint(backbone)
+        grid = backbone.grid or ""
+        self.names = [f"maps {layer} {grid}" for layer in backbone.layers]
+        self.names += [f"token {layer}" for layer in backbone.layers if backbone.has_token]
+        self.names += [f"attention {grid}"] * backbone.attention
         self.room = 0.0
-        self.forget_images()
         with contextlib.suppress(OSError):
-            self.room = self._make_room(float(os.environ.get("SSNET_CACHE_GB", 20)) * 1e9)
+            self.room = self._make_room(float(os.environ.get("SSNET_CACHE_GB", 20)) * 1e9) / rank_and_size()[1]
 
-    def forget_images(self, *_: object) -> None:
-        """Their hashes serve all the scales of one forward pass. By the next, the same tensor may hold other pixels."""
-        self.images: Images | None = None
+    def paths_of(self, x: Tensor) -> list[Path]:
+        device = x.device.type
+        precision = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+        names = [_digest(f"{self.fingerprint}{device}{precision}", image) for image in x.cpu()]
+        return [self.folder / name[:2] / (name + _SUFFIX) for name in names]
 
-    def __call__(
-        self, compute: Callable[[Images], list[Tensor]], images: Images, size: tuple[int, int]
-    ) -> list[Tensor]:
-        if len(images) == 0:
-            return compute(images)
-        device = images[0].device
-        precision = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else None
-        if images is not self.images:
-            self.images, self.hashes = images, [_digest("", image) for image in images]
-        names = [_digest(f"{self.fingerprint}{device.type}{precision}{size}{pixels}") for pixels in self.hashes]
-        paths = [self.folder / name[:2] / (name + _SUFFIX) for name in names]
-        found = [self._read(path, device) for path in paths]
-        missing = [index for index, maps in enumerate(found) if not maps]
-        computed = compute([images[index] for index in missing]) if missing else []
-        for row, index in enumerate(missing):
-            found[index] = [maps[row] for maps in computed]
-            self._write(paths[index], found[index])
-        return [torch.stack(maps) for maps in zip(*found, strict=True)]
-
-    def _read(self, path: Path, device: torch.device) -> list[Tensor]:
+    def read(self, path: Path) -> dict[str, Tensor]:
         try:
-            stored = load_file(path)
-        except (OSError, SafetensorError):
-            return []
+            content = path.read_bytes()
+        except OSError:
+            return {}
+        if len(content) <= 4 or content[:4] != _checksum(content[4:]):
+            return {}
         with contextlib.suppress(OSError):  # It may be another user's.
             os.utime(path)
-        return [stored[str(layer)].to(device) for layer in range(len(stored))]
+        return load(content[4:])
 
-    def _write(self, path: Path, maps: list[Tensor]) -> None:
+    def write(self, path: Path, entry: dict[str, Tensor]) -> None:
         # A full cache keeps what it has. Evicting during a pass would drop each entry just before it is needed again.
-        self.room -= sum(map_.nbytes for map_ in maps)
-        if self.room >= 0:
-            with contextlib.suppress(OSError), atomic_path(path, durable=False) as partial:
-                # save_file would make it readable by its owner alone.
-                partial.write_bytes(save({str(layer): map_.contiguous().cpu() for layer, map_ in enumerate(maps)}))
+        if self.room > 0:
+            content = save({name: part.contiguous() for name, part in entry.items()})
+            self.room -= len(content)
+            if self.room >= 0:
+                with contextlib.suppress(OSError), atomic_path(path, durable=False) as partial:
+                    partial.write_bytes(_checksum(content) + content)
 
     def _make_room(self, limit: float) -> float:
         """Drop the entries used longest ago until a fifth of the limit is free, and return the bytes left."""
@@ -140,3 +187,7 @@ class _MapCache:
             path.unlink(missing_ok=True)
             used -= size
         return min(limit - used, shutil.disk_usage(self.folder).free - _KEEP_FREE)
+
+
+def _checksum(content: bytes) -> bytes:
+    return zlib.crc32(content).to_bytes(4)

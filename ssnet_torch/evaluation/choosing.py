@@ -10,7 +10,7 @@ from torch import nn
 
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.evaluation.metrics import classification_metrics
-from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.fitting.driver import solve
 from ssnet_torch.models.registry import create_model, warn_of_unused_backbone
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.runtime.devices import usable_device
@@ -78,8 +78,8 @@ def choose_settings(
             _copy_stages(fitted, stages)
         model.to(place)
         with progress_heading(f"Trial {number} of {len(grid)}"):
-            logits, labels = fit_to_images(model, images, batch_size=batch_size, seed=seed, progress=progress)  # type: ignore[misc]
-        trials.append(Trial(chosen, classification_metrics(logits, labels)))
+            solved: Any = solve(model, images, batch_size=batch_size, cache=True, seed=seed, progress=progress)
+        trials.append(Trial(chosen, classification_metrics(solved.logits, solved.labels)))
         fitted = stages
     return sorted(trials, key=lambda trial: trial.metrics["loss"])
 

@@ -11,7 +11,7 @@ from ssnet_torch.data.sources import open_data
 from ssnet_torch.data.splits import check_counts, k_folds, split_per_class
 from ssnet_torch.evaluation.metrics import classification_metrics
 from ssnet_torch.evaluation.results import Result
-from ssnet_torch.models.fitting.solving import solved_model
+from ssnet_torch.models.fitting.driver import solved_model
 from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.models.registry import recipe_settings
 from ssnet_torch.runtime.devices import autocast, usable_device

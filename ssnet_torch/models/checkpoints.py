@@ -1,6 +1,7 @@
 """Save and load models. A checkpoint holds all that is needed to build its model again, offline."""
 
 import os
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -8,21 +9,21 @@ import torch
 from torch import nn
 
 from ssnet_torch.models.backbones import create_network
-from ssnet_torch.models.model import ImageModel
+from ssnet_torch.models.migrations import from_format_1
+from ssnet_torch.models.model import Model
 from ssnet_torch.models.registry import create_model, plain_settings
 from ssnet_torch.models.replace import PooledClassifier, replace_head
 from ssnet_torch.runtime.files import atomic_path
 from ssnet_torch.runtime.modes import uncompiled
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD = "ssnet_torch"
 # Lightning's checkpoints name the weights so, after ClassifierModule.model; save() does the same.
 _PREFIX = "model."
 # Lightning reads no checkpoint that does not say which version's layout it has.
 _LIGHTNING = {"pytorch-lightning_version": "2.6.0"}
+_OTHER_FORMATS = {".safetensors", ".onnx", ".pt2", ".npy", ".npz", ".h5", ".pkl", ".joblib", ".json", ".yaml", ".csv"}
 _PREPROCESSING = ("mean", "std", "input_size", "interpolation", "crop_pct", "crop_mode")
-
-Model = ImageModel | PooledClassifier
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -38,6 +39,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     model = uncompiled(model)
     if not isinstance(model, Model):
         raise ValueError(f"save takes a model from create_model or replace_head, got {type(model).__name__}.")
+    if Path(path).suffix.lower() in _OTHER_FORMATS:
+        raise ValueError(f"save writes a torch checkpoint, which {path} would misname: end it in .ckpt.")
     checkpoint = {RECORD: record_of(model), "state_dict": model.state_dict(prefix=_PREFIX)} | _LIGHTNING
     with atomic_path(path) as partial:
         torch.save(checkpoint, partial)
@@ -62,7 +65,7 @@ def load(path: str | os.PathLike[str], backbone: nn.Module | None = None, pool: 
         torch.Size([1, 2])
     """
     checkpoint = read_checkpoint(path)
-    model = rebuild(checkpoint[RECORD], backbone, pool)
+    model = rebuild(record_in(checkpoint, str(path), backbone), backbone, pool)
     state = {key.removeprefix(_PREFIX): value for key, value in checkpoint["state_dict"].items()}
     if any(value.dtype == torch.float64 for value in state.values() if value.ndim > 1):
         model.double()
@@ -79,22 +82,37 @@ def read_checkpoint(path: str | os.PathLike[str]) -> dict[str, Any]:
         best = Path(path, "best.ckpt")
         raise FileNotFoundError(f"No such checkpoint: {path}" + (f". Did you mean {best}?" if best.is_file() else ""))
     try:
+        # torch.load does not check the archive's checksums.
+        with zipfile.ZipFile(path) as archive:
+            if archive.testzip():
+                raise zipfile.BadZipFile
         checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:  # A damaged file can fail in the zip reader, the unpickler or anything that they call.
         raise ValueError(f"{path} is damaged, or is not a checkpoint ({type(error).__name__}).") from error
-    record_in(checkpoint, str(path))
+    _check_format(checkpoint, str(path))
     return checkpoint
 
 
-def record_in(checkpoint: Any, name: str = "The checkpoint") -> dict[str, Any]:
-    """What :func:`record_of` put in a checkpoint, if this version can read it."""
+def record_in(checkpoint: Any, name: str = "The checkpoint", backbone: nn.Module | None = None) -> dict[str, Any]:
+    """What :func:`record_of` put in a checkpoint, which is first brought up to date in place.
+
+    ``backbone`` is the model's network, if that cannot be made from its name.
+    """
+    _check_format(checkpoint, name)
+    record = checkpoint[RECORD]
+    if record["format_version"] == 1:
+        from_format_1(record, checkpoint["state_dict"], lambda: _network(record["blueprint"], backbone))
+        record["format_version"] = 2
+    return record
+
+
+def _check_format(checkpoint: Any, name: str) -> None:
     if not isinstance(checkpoint, dict) or RECORD not in checkpoint:
         raise ValueError(f"{name} was not written by ssnet_torch.save or ssnet fit.")
     if (version := checkpoint[RECORD]["format_version"]) > FORMAT_VERSION:
         raise ValueError(
             f"{name} has format version {version}, and this ssnet_torch reads up to {FORMAT_VERSION}: upgrade it."
         )
-    return checkpoint[RECORD]
 
 
 def check_same_model(record: dict[str, Any], model: Model) -> None:
@@ -115,6 +133,7 @@ def record_of(model: nn.Module) -> dict[str, Any]:
         if len(model.classes) != model.num_classes:
             raise ValueError(f"The model has {model.num_classes} classes, but {len(model.classes)} names for them.")
         record |= {"classes": [str(name) for name in model.classes], "multilabel": bool(model.multilabel)}
+        record["intensity_range"] = model.intensity_range
     if isinstance(model, PooledClassifier):
         record["preprocessing"] = {key: value for key, value in model.pretrained_cfg.items() if key in _PREPROCESSING}
     return plain_settings(record)
@@ -125,19 +144,33 @@ def rebuild(record: dict[str, Any], backbone: nn.Module | None = None, pool: nn.
     blueprint = record["blueprint"]
     if blueprint is None:
         raise ValueError("This checkpoint holds a module of your own: use ClassifierModule.load_from_checkpoint.")
-    source = blueprint.get("backbone", "") if backbone is None else backbone
-    if source is None:
-        raise ValueError("This model was built on a network of your own: pass it again, as load(path, backbone=...).")
     settings, layer = blueprint.get("settings", {}), blueprint.get("pool") or pool
     model: Model
     if "recipe" in blueprint:
-        model = create_model(blueprint["recipe"], source, blueprint["num_classes"], pretrained=False, **settings)
+        network = _network(blueprint, backbone) if "backbone" in blueprint else None
+        model = create_model(blueprint["recipe"], network, blueprint["num_classes"], pretrained=False, **settings)
     elif layer is None:
         raise ValueError("This model was built with a pool given as a module: pass it again, as load(path, pool=...).")
     else:
-        network = create_network(source, pretrained=False) if isinstance(source, str) else source
-        model = replace_head(network, layer, blueprint["num_classes"], **settings)
+        model = replace_head(_network(blueprint, backbone), layer, blueprint["num_classes"], **settings)
+    if backbone is None and "backbone" in blueprint:
+        model.blueprint["backbone"] = blueprint["backbone"]
+    apply_record(record, model)
+    return model
+
+
+def apply_record(record: dict[str, Any], model: Model) -> None:
+    """Give a model all that a checkpoint says of it besides its settings and weights."""
+    model.classes, model.multilabel = record["classes"], record["multilabel"]
+    model.intensity_range = record["intensity_range"]
+    if isinstance(model, PooledClassifier):
         saved = record["preprocessing"]
         model.pretrained_cfg.update({key: tuple(v) if isinstance(v, list) else v for key, v in saved.items()})
-    model.classes, model.multilabel = record["classes"], record["multilabel"]
-    return model
+
+
+def _network(blueprint: dict[str, Any], given: nn.Module | None) -> nn.Module:
+    if given is not None:
+        return given
+    if blueprint["backbone"] is None:
+        raise ValueError("This model was built on a network of your own: pass it again, as load(path, backbone=...).")
+    return create_network(blueprint["backbone"], pretrained=False)

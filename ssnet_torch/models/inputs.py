@@ -24,3 +24,12 @@ def prepare(model: nn.Module, images: Images) -> Any:
     batch = resize(images, tuple(config["input_size"][-2:]))
     mean, std = (batch.new_tensor(config[key]).view(-1, 1, 1) for key in ("mean", "std"))
     return (batch - mean) / std
+
+
+def needs_preparing(model: nn.Module, inputs: Any) -> bool:
+    """Whether these are images as they were read, and nothing in the module resizes and normalises them itself."""
+    if isinstance(inputs, Tensor):
+        raw = inputs.dtype == torch.uint8 and inputs.ndim == 4
+    else:
+        raw = isinstance(inputs, list | tuple) and all(isinstance(x, Tensor) and x.ndim == 3 for x in inputs)
+    return raw and not any(hasattr(part, "needed_side") for part in model.modules())

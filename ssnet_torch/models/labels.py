@@ -16,18 +16,6 @@ def are_named(classes: Sequence[str]) -> bool:
     return list(classes) != numbered(len(classes))
 
 
-def take_labelling(model: Any, batches: Any, logits: Tensor, labels: Tensor) -> None:
-    """Set ``multilabel`` by the labels that a head was solved for, and ``classes`` by the loader's dataset."""
-    model.multilabel = labels.ndim == 2
-    dataset = getattr(batches, "dataset", None)
-    classes = getattr(dataset, "classes", None)
-    # Under torchvision's target_transform, labels need no longer be positions among the classes.
-    if isinstance(classes, list | tuple) and getattr(dataset, "target_transform", None) is None:
-        names = [str(name) for name in classes]
-        if len(names) == logits.shape[1] and are_named(names):
-            model.classes = names
-
-
 def probabilities(logits: Tensor, multilabel: bool) -> Tensor:
     """``(..., K)`` probabilities, in float64 so that confident ones do not tie."""
     return logits.double().sigmoid() if multilabel else logits.double().softmax(-1)
@@ -47,3 +35,11 @@ def label_and_score(logits: Tensor, classes: Sequence[str], multilabel: bool) ->
         return ranked[0]
     likely = [pair for pair in ranked if pair[1] > 0.5] or ranked[:1]
     return "|".join(name for name, _ in likely), "|".join(str(chance) for _, chance in likely)
+
+
+def class_names(dataset: Any, count: int) -> list[str] | None:
+    """The names that a dataset gives to so many classes, if it does."""
+    classes = getattr(dataset, "classes", None)
+    # Under torchvision's target_transform, labels need no longer be positions among the classes.
+    usable = isinstance(classes, list | tuple) and getattr(dataset, "target_transform", None) is None
+    return [str(name) for name in classes] if usable and len(classes) == count else None  # type: ignore[arg-type, union-attr]

@@ -1,4 +1,4 @@
-"""The model that every recipe builds: images, then a descriptor, then optionally a head."""
+"""The models: images, then a descriptor, then optionally a head."""
 
 import dataclasses
 from collections.abc import Callable
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ssnet_torch.functional.features.images import Images, check_range
 from ssnet_torch.models.labels import numbered
 from ssnet_torch.nn.backbones.backbone import Backbone
+from ssnet_torch.nn.parts import Branches
 
 
 @dataclasses.dataclass
@@ -19,36 +20,109 @@ class Method:
     Attributes:
         stages: The named stages, in order, from images to ``(B, F)`` descriptors. The last knows ``out_features``.
         head: Builds the head from F and the number of classes.
+        resolved: The values that it chose for settings that were left as None, which a checkpoint records.
     """
 
     stages: dict[str, nn.Module]
     head: Callable[[int, int], nn.Module]
+    resolved: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
-class ImageModel(nn.Module):
-    """Map images to ``(B, K)`` logits or, without classes, to ``(B, F)`` descriptors. Made by ``create_model``.
-
-    Images are one ``(B, 3, H, W)`` tensor or a list of ``(3, H, W)`` of any sizes, uint8 or floats in [0, 1].
+class Model(nn.Module):
+    """What the models from ``create_model`` and ``replace_head`` share.
 
     Attributes:
-        stages: An ``nn.Sequential`` from images to descriptors.
         head: From descriptors to logits.
-        out_features: F.
+        out_features: F. It falls when fitting drops parts of the descriptor.
         classes: The K class names.
         multilabel: Whether an image may have several classes.
+        intensity_range: The values that black and white have in image files of more than 8 bits, if any were fitted to.
+        novelty: Once the head is solved, a module from descriptors and logits to each image's novelty in [0, 1].
         blueprint: The arguments that build this model again.
     """
 
-    def __init__(self, method: Method, num_classes: int, blueprint: dict[str, Any]) -> None:
+    head: Any
+
+    def __init__(self, blueprint: dict[str, Any]) -> None:
         super().__init__()
+        self.blueprint, self.num_classes = blueprint, blueprint["num_classes"]
+        self.classes, self.multilabel = numbered(self.num_classes), False
+        self.intensity_range: list[float] | None = None
+        self.novelty: Any = None
+        self.register_load_state_dict_pre_hook(_make_room)
+
+    @property
+    def last_stage(self) -> Any:
+        """The module that gives the descriptor."""
+        raise NotImplementedError
+
+    @property
+    def out_features(self) -> int:
+        return self.last_stage.out_features
+
+    def describe(self, images: Any) -> Tensor:
+        """The ``(B, F)`` descriptors."""
+        raise NotImplementedError
+
+    def forward(self, images: Any) -> Tensor:
+        return self.head(self.describe(images))
+
+    def weigh_parts(self, weights: dict[str, float]) -> None:
+        """Give the descriptor's parts these relative lengths, and drop the rest.
+
+        The head follows, so that its logits stay the same as long as it made no use of the dropped parts.
+        """
+        parts: Branches = self.last_stage
+        before, widths = parts.weights, parts.kept_widths
+        parts.weigh(weights)
+        if isinstance(self.head, nn.Linear):
+            weight = self.head.weight.detach()
+            old = dict(zip(widths, weight.split(list(widths.values()), dim=1), strict=True))
+            columns = [
+                old[name] * (before[name] / parts.weights[name])
+                if name in old
+                else weight.new_zeros(len(weight), width)
+                for name, width in parts.kept_widths.items()
+            ]
+            _resize(self.head, torch.cat(columns, dim=1))
+
+
+def _resize(head: nn.Linear, weight: Tensor) -> None:
+    # The parameter stays the same object, which an optimiser may already hold. Autograd remembers its old shape for as
+    # long as an earlier output lives, and swapping forgets that.
+    torch.utils.swap_tensors(head.weight, nn.Parameter(weight, head.weight.requires_grad))
+    head.in_features = weight.shape[1]
+
+
+def _make_room(model: Model, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Stored weights may have lost other parts than these have."""
+    stored = state.get(f"{prefix}head.weight")
+    if isinstance(model.last_stage, Branches) and isinstance(model.head, nn.Linear) and stored is not None:
+        name = next(name for name, module in model.named_modules() if module is model.last_stage)
+        lengths = state.get(f"{prefix}{name}.lengths", model.last_stage.lengths).tolist()
+        width = sum(size for size, length in zip(model.last_stage.widths.values(), lengths, strict=False) if length)
+        if width == stored.shape[1] != model.head.in_features:
+            _resize(model.head, model.head.weight.new_zeros(model.num_classes, width))
+
+
+class ImageModel(Model):
+    """Map images to ``(B, K)`` logits or, without classes, to ``(B, F)`` descriptors. Made by ``create_model``.
+
+    Images are one ``(B, 3, H, W)`` tensor or a list of ``(3, H, W)`` of any sizes, uint8 or floats in [0, 1].
+    Its ``stages`` are an ``nn.Sequential`` from images to descriptors.
+    """
+
+    def __init__(self, method: Method, blueprint: dict[str, Any]) -> None:
+        super().__init__(blueprint)
         self.stages = nn.Sequential()
         for name, stage in method.stages.items():
             self.stages.add_module(name, stage)
-        self.out_features: int = self.stages[-1].out_features  # type: ignore[assignment]
-        self.head = method.head(self.out_features, num_classes) if num_classes else nn.Identity()
-        self.num_classes, self.blueprint = num_classes, blueprint
-        self.classes, self.multilabel = numbered(num_classes), False
+        self.head = method.head(self.out_features, self.num_classes) if self.num_classes else nn.Identity()
         self._range_checked = False
+
+    @property
+    def last_stage(self) -> Any:
+        return self.stages[-1]
 
     @property
     def backbone(self) -> Backbone:
@@ -58,13 +132,14 @@ class ImageModel(nn.Module):
                 return module
         raise AttributeError("This recipe has no backbone.")
 
+    @property
+    def needed_side(self) -> int | None:
+        """How far an image's shorter side can be shrunk with no loss to this model, if its stages say so."""
+        return max((part.needed_side for part in self.stages.modules() if hasattr(part, "needed_side")), default=None)  # type: ignore[type-var, return-value]
+
     def describe(self, images: Images) -> Tensor:
-        """The ``(B, F)`` descriptors."""
         self._check(images)
         return self.stages(images)
-
-    def forward(self, images: Images) -> Tensor:
-        return self.head(self.describe(images))
 
     def _check(self, images: Images) -> None:
         batched = isinstance(images, Tensor)

@@ -9,6 +9,7 @@ from types import NoneType, UnionType
 from typing import Any, get_args, get_type_hints
 
 import torch
+import yaml
 from torch import nn
 
 from ssnet_torch.models.backbones import DEFAULT_BACKBONE, create_network, network_name
@@ -17,6 +18,7 @@ from ssnet_torch.models.recipes import RECIPES
 
 logger = logging.getLogger(__name__)
 
+DEFAULT_RECIPE = "salient"
 # A head for this many values already takes 4 GB for a thousand classes.
 MAX_DESCRIPTOR = 2**20
 _NARROWING = ("reduce_to", "out_features", "num_codewords", "levels")
@@ -53,7 +55,7 @@ def recipe_settings(recipe: str) -> dict[str, Any]:
 
 
 def create_model(
-    recipe: str = "ssnet",
+    recipe: str = DEFAULT_RECIPE,
     backbone: str | nn.Module | None = None,
     num_classes: int = 0,
     pretrained: bool = True,
@@ -76,7 +78,9 @@ def create_model(
     """
     build, defaults = _find(recipe), recipe_settings(recipe)
     if unknown := [name for name in settings if name not in defaults]:
-        raise ValueError(f"The recipe {recipe} has no setting {unknown[0]!r}. It has {', '.join(defaults)}.")
+        raise ValueError(
+            f"The recipe {recipe} has no setting {unknown[0]!r}{who_has(unknown[0])}. It has {', '.join(defaults)}."
+        )
     settings = _typed(build, plain_settings(settings), defaults)
     if num_classes < 0:
         raise ValueError(f"num_classes must be 0 or more, got {num_classes}.")
@@ -92,9 +96,16 @@ def create_model(
         networks = [create_network(backbone, pretrained) if isinstance(backbone, str) else backbone]
         blueprint["backbone"] = backbone if isinstance(backbone, str) else network_name(backbone)
     method = build(*networks, **settings)
+    blueprint["settings"] = plain_settings(settings | method.resolved)
     check_width([*method.stages.values()][-1].out_features, defaults)
     like = next((tensor for network in networks for tensor in network.parameters()), torch.zeros(()))
-    return ImageModel(method, num_classes, blueprint).to(like.device).eval()
+    return ImageModel(method, blueprint).to(like.device).eval()
+
+
+def who_has(setting: str) -> str:
+    """The end of a sentence that names the recipes with this setting, if there are any."""
+    recipes = [name for name in RECIPES if setting in recipe_settings(name)]
+    return f", which belongs to {' and '.join(recipes)}" if recipes else ""
 
 
 def warn_of_unused_backbone(recipe: str, backbone: str | nn.Module | None) -> None:
@@ -134,8 +145,14 @@ def _typed(build: Callable[..., Method], settings: dict[str, Any], defaults: dic
         parser.add_argument(f"--{name}", type=types[name])
     for name, value in settings.items():
         try:
+            if dict[str, Any] in get_args(types[name]):
+                # The parser would import and build any class that a dict names.
+                settings[name] = yaml.safe_load(value) if isinstance(value, str) else value
+                if not isinstance(settings[name], dict | None):
+                    raise ArgumentError(None, name)
+                continue
             settings[name] = parser.parse_object({name: value}).as_dict()[name]
-        except ArgumentError:
+        except (ArgumentError, yaml.YAMLError):
             kinds = get_args(types[name]) if isinstance(types[name], UnionType) else [types[name]]
             wanted = " or ".join(_IN_WORDS.get(kind, str(kind)) for kind in kinds if kind is not NoneType)
             usual = "" if defaults[name] is None else f" The default is {json.dumps(defaults[name])}."

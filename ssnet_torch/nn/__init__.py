@@ -12,18 +12,20 @@ from ssnet_torch.nn.codebooks.kmeans import KMeans
 from ssnet_torch.nn.codebooks.pooled_codes import PooledCodes
 from ssnet_torch.nn.codebooks.reduced_codes import ReducedCodes
 from ssnet_torch.nn.codebooks.vlad import VLAD, VLADPool
-from ssnet_torch.nn.containers import Branches, Chain, OnValues, Pick
+from ssnet_torch.nn.containers import Chain, OnValues, Pick
 from ssnet_torch.nn.features.cells import CellFeatures, CellWords
 from ssnet_torch.nn.features.dense_sift import DenseSIFT
 from ssnet_torch.nn.features.pca import PCA
-from ssnet_torch.nn.features.stages import Channels, CoordinateCoding, FoldAcross, PatchColor, Thinning
+from ssnet_torch.nn.features.stages import Channels, CoordinateCoding, FoldAcross, PatchColor, Thinning, UnitLength
 from ssnet_torch.nn.fittable import Fittable
+from ssnet_torch.nn.parts import Branches, EachLayer
 from ssnet_torch.nn.pyramids.match_kernels import Chi2Kernel, IntersectionKernel, KernelSum, LinearKernel
 from ssnet_torch.nn.pyramids.pyramid import PyramidPool, ScalePyramids, SpatialPyramidMatchKernel, SpatialPyramidPool
 from ssnet_torch.nn.regions.gmp import GeneralizedMaxPool, GMPWeights, SuperpixelPool
 from ssnet_torch.nn.regions.ssnet import SSNetPool, WeightedSecondOrder
+from ssnet_torch.nn.regions.stages import AppendPosition, PoolRegions, SaliencyFloor, WeightedMean, WeightedMoments
 from ssnet_torch.nn.regions.superpixels import SLIC, GestaltSaliency, SalientFeatures, Superpixels
-from ssnet_torch.nn.second_order.averages import Averages, WholeImage
+from ssnet_torch.nn.second_order.averages import Averages, FirstOrder, WholeImage
 from ssnet_torch.nn.second_order.descriptors import PowerNorm, Sketch
 from ssnet_torch.nn.second_order.pooling import MatrixLog, MatrixSqrt, SecondOrder, SecondOrderPool
 
@@ -32,6 +34,7 @@ __all__ = [
     "PCA",
     "SLIC",
     "VLAD",
+    "AppendPosition",
     "Averages",
     "Backbone",
     "Branches",
@@ -44,8 +47,10 @@ __all__ = [
     "CoordinateCoding",
     "DenseSIFT",
     "Dictionary",
+    "EachLayer",
     "Encoder",
     "FeatureMaps",
+    "FirstOrder",
     "FisherPool",
     "FisherVector",
     "Fittable",
@@ -66,11 +71,13 @@ __all__ = [
     "OnValues",
     "PatchColor",
     "Pick",
+    "PoolRegions",
     "PooledCodes",
     "PowerNorm",
     "PyramidPool",
     "ReducedCodes",
     "SSNetPool",
+    "SaliencyFloor",
     "SalientFeatures",
     "ScalePyramids",
     "SecondOrder",
@@ -83,7 +90,10 @@ __all__ = [
     "SuperpixelPool",
     "Superpixels",
     "Thinning",
+    "UnitLength",
     "VLADPool",
+    "WeightedMean",
+    "WeightedMoments",
     "WeightedSecondOrder",
     "WholeImage",
 ]

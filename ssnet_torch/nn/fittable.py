@@ -9,7 +9,33 @@ from torch import Tensor, nn
 from ssnet_torch.functional.core.precision import widen
 
 
-class Fittable(nn.Module):
+class TracksTraining(nn.Module):
+    """A module that can tell whether its weights have left their random start, so that fitting spares trained ones."""
+
+    start: Tensor
+
+    def remember_start(self) -> None:
+        """Note some of the weights as they are now. The note is a buffer, so casts and files keep it."""
+        self.register_buffer("start", self._some_weights())
+        self.register_load_state_dict_pre_hook(_start_unknown)
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether the weights have changed since :meth:`remember_start`."""
+        return hasattr(self, "start") and not torch.equal(self.start, self._some_weights())
+
+    def _some_weights(self) -> Tensor:
+        weights = next(self.parameters()).detach().flatten()
+        return weights[torch.arange(16, device=weights.device) * 7919 % len(weights)]
+
+
+def _start_unknown(module: TracksTraining, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """Weights that come without their start count as trained."""
+    if weights := [value for key, value in state.items() if key.startswith(prefix) and value.ndim > 1]:
+        state.setdefault(prefix + "start", weights[0].new_zeros(16))
+
+
+class Fittable(TracksTraining):
     """A stage whose parameters are fitted to a sample of the rows that reach it.
 
     A subclass allocates its parameters at full size, fills them in ``_fit``, and passes its input to ``observe``

@@ -13,8 +13,9 @@ from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import none_readable
 from ssnet_torch.data.survey import find_unreadable
-from ssnet_torch.models.checkpoints import Model, rebuild, record_of
-from ssnet_torch.models.fitting.solving import STAGE_IMAGES, fit_to_images
+from ssnet_torch.models.checkpoints import rebuild, record_of
+from ssnet_torch.models.fitting.driver import STAGE_IMAGES, solve
+from ssnet_torch.models.model import Model
 from ssnet_torch.models.registry import plain_settings, warn_of_unused_backbone
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
@@ -99,7 +100,7 @@ def index_images(
         describer = Describer(model, DIMS if dims is None else dims, WHITEN if whiten is None else whiten)
         sample = _readable_sample(files, seed)
         with autocast(place, precision):
-            fit_to_images(describer.to(place), ImageSet.from_paths(sample), cache=cache, seed=seed, **options)
+            solve(describer.to(place), ImageSet.from_paths(sample), cache=cache, seed=seed, **options)
         index = Index(describer.eval(), create(folder, describer, len(sample)), place, precision, **options)
         # The sample's maps are in the cache by now. The others' would never be read again.
         with cached_features(describer, cache):

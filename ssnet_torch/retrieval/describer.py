@@ -5,8 +5,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from ssnet_torch.functional.features.images import Images
-from ssnet_torch.models.checkpoints import Model
 from ssnet_torch.models.inputs import prepare
+from ssnet_torch.models.model import Model
 from ssnet_torch.models.registry import create_model
 from ssnet_torch.nn.second_order.descriptors import Sketch
 from ssnet_torch.retrieval.compact import Compact

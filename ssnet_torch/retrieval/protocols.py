@@ -10,7 +10,7 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.sources import open_data
 from ssnet_torch.evaluation.protocols import measure_each, seeds_of, settings_for_each
 from ssnet_torch.evaluation.results import Result
-from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.fitting.driver import solve
 from ssnet_torch.models.inference import outputs_for
 from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
 from ssnet_torch.retrieval.metrics import retrieval_metrics
@@ -58,7 +58,7 @@ def evaluate_retrieval(
             model = search_model(result.recipe, backbone, pretrained, **own[result.recipe])
         describer = Describer(model, dims, whiten).to(place)
         with autocast(place, precision):
-            fit_to_images(describer, images, seed=run_seed, **options)
+            solve(describer, images, seed=run_seed, **options)
             descriptors = outputs_for(model, images, describer, **options)
         plain = {f"plain_{name}": value for name, value in retrieval_metrics(descriptors, labels, at=[10]).items()}
         result.runs.append(retrieval_metrics(descriptors, labels, rerank=True) | plain)

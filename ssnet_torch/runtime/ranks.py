@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch.distributed as dist
+from torch import nn
 
 T = TypeVar("T")
 
@@ -55,3 +56,14 @@ def _attempt(work: Callable[[], Any]) -> list[Any]:
         return [work(), None]
     except Exception as error:
         return [None, error]
+
+
+def solve_once(part: nn.Module, solve: Callable[[], T]) -> T:
+    """Fill a module on the first rank and copy it to the others, since solving on each would differ in rounding."""
+    rank, size = rank_and_size()
+    if size == 1:
+        return solve()
+    result, state = on_first_rank(lambda: (solve(), {key: value.cpu() for key, value in part.state_dict().items()}))
+    if rank > 0:
+        part.load_state_dict(state)
+    return result

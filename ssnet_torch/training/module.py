@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.evaluation.metrics import classification_loss, classification_metrics
-from ssnet_torch.models.checkpoints import RECORD, Model, check_same_model, rebuild, record_in, record_of
-from ssnet_torch.models.fitting.driver import fit_head, fit_stages
-from ssnet_torch.models.fitting.solving import fit_to_images
+from ssnet_torch.models.checkpoints import RECORD, check_same_model, rebuild, record_in, record_of
+from ssnet_torch.models.fitting.driver import solve
 from ssnet_torch.models.inputs import prepare
-from ssnet_torch.models.labels import are_named, probabilities, take_labelling
+from ssnet_torch.models.labels import are_named, probabilities
+from ssnet_torch.models.model import Model
 from ssnet_torch.models.registry import create_model, plain_settings, warn_of_unused_backbone
 from ssnet_torch.nn.backbones.backbone import Backbone
 from ssnet_torch.training.datamodule import ImageDataModule
@@ -121,14 +121,13 @@ class ClassifierModule(pl.LightningModule):
             if data:
                 loading: dict[str, Any] = {"batch_size": data.batch_size, "num_workers": data.num_workers}
                 images = data.splits["train"]
-                held_out = fit_to_images(self, images, cache=self.cache, seed=seed, progress=progress, **loading)
+                solved = solve(self.model, images, cache=self.cache, seed=seed, progress=progress, **loading)
             else:
                 self.trainer.fit_loop.setup_data()
                 batches: Any = self.trainer.train_dataloader
-                fit_stages(self, batches, seed=seed, progress=progress)
-                if held_out := fit_head(self, batches, progress=progress):
-                    take_labelling(self._labelling, batches, *held_out)
-        if held_out is not None:
+                solved = solve(self.model, batches, seed=seed, progress=progress)
+        if solved is not None:
+            held_out = solved.logits, solved.labels
             self.cross_validation, self.last_scored = classification_metrics(*held_out), held_out
         elif not self.finetune:
             raise ValueError("This module has no linear head to solve, so it has to be trained: set finetune=True.")

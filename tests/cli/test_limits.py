@@ -38,7 +38,7 @@ def messages_under_a_cap():
     import ssnet_torch.retrieval.protocols
     from ssnet_torch.cli import main
     from ssnet_torch.data import ImageSet
-    from ssnet_torch.models.fitting.solving import solved_model
+    from ssnet_torch.models.fitting.driver import solved_model
 
     held = int(re.search(r"VmData:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
     resource.setrlimit(resource.RLIMIT_DATA, (held + SPARE, held + SPARE))

@@ -1,6 +1,7 @@
 import multiprocessing
 import os
 import signal
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -43,18 +44,33 @@ def test_only_what_changed_is_computed_again(model, tmp_path):
     assert through_cache(model, images, tmp_path) == 4
 
 
-def test_an_image_is_hashed_once_in_each_pass_whatever_the_scales(tmp_path, monkeypatch):
-    model = create_model("gap_matched", BACKBONE, pretrained=False, scales=[32, 48])
-    images, hashed, digest = torch.rand(3, 3, 40, 40), [], cache._digest
+def test_a_reused_tensor_gets_its_new_maps_and_other_threads_pass_the_cache_by(model, tmp_path):
+    images = torch.rand(3, 3, 40, 40)
     with torch.no_grad():
         expected = model(1 - images)
         with cached_features(model, tmp_path):
-            monkeypatch.setattr(
-                cache, "_digest", lambda text, *tensors: hashed.extend(tensors) or digest(text, *tensors)
-            )
             model(images)
-            assert len(hashed) == 3
             torch.testing.assert_close(model(images.copy_(1 - images)), expected)
+            with ThreadPoolExecutor() as pool:
+                pool.submit(torch.no_grad()(model), images / 2).result()
+                assert len(list(tmp_path.glob("*/*"))) == 6
+                list(pool.map(lambda _: through_cache(model, images, tmp_path), range(8)))
+    assert "run" not in vars(model.stages.features)
+
+
+def test_recipes_share_the_layers_that_they_have_in_common(model, tmp_path):
+    images, probe = torch.rand(2, 3, 40, 40), create_model("probe", BACKBONE, pretrained=False, scales=[32])
+    probe.backbone.load_state_dict(model.backbone.state_dict())
+    probe.seen = []
+    probe.backbone.net.conv1.register_forward_pre_hook(lambda _, inputs: probe.seen.append(len(inputs[0])))
+    assert [through_cache(each, images, tmp_path) for each in (probe, model, probe, model)] == [2, 2, 0, 0]
+
+
+def test_ranks_share_one_limit(model, tmp_path, monkeypatch):
+    monkeypatch.setenv("SSNET_CACHE_GB", "1e-4")
+    monkeypatch.setattr(cache, "rank_and_size", lambda: (0, 4))
+    through_cache(model, torch.rand(12, 3, 40, 40), tmp_path)
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 1e5 / 4
 
 
 def test_other_users_can_read_the_entries(model, tmp_path, monkeypatch):
@@ -69,11 +85,12 @@ def test_other_users_can_read_the_entries(model, tmp_path, monkeypatch):
     assert through_cache(model, images, tmp_path) == 0
 
 
-def test_a_damaged_entry_is_replaced(model, tmp_path):
+@pytest.mark.parametrize("ending", [b"", bytes(1000)])
+def test_a_damaged_entry_is_replaced(model, tmp_path, ending):
     images = torch.rand(2, 3, 40, 40)
     through_cache(model, images, tmp_path)
     entry = next(tmp_path.glob("*/*"))
-    entry.write_bytes(entry.read_bytes()[:-10])
+    entry.write_bytes(entry.read_bytes()[:-1000] + ending)
     assert [through_cache(model, images, tmp_path) for _ in range(2)] == [1, 0]
 
 
@@ -81,9 +98,9 @@ def test_the_limit_holds_and_other_files_are_spared(model, tmp_path, monkeypatch
     (tmp_path / "ab").mkdir()
     (tmp_path / "ab" / "notes.txt").write_text("mine")
     through_cache(model, torch.rand(12, 3, 40, 40), tmp_path)
-    monkeypatch.setenv("SSNET_CACHE_GB", "5e-6")
+    monkeypatch.setenv("SSNET_CACHE_GB", "2e-5")
     through_cache(model, torch.rand(12, 3, 40, 40), tmp_path)
-    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) < 5500
+    assert 0 < sum(path.stat().st_size for path in tmp_path.glob("*/*")) <= 20_000
     assert (tmp_path / "ab" / "notes.txt").read_text() == "mine"
 
 
@@ -121,7 +138,7 @@ def test_a_run_killed_while_writing_an_entry_is_finished_by_the_next(model, tmp_
 
 
 def test_two_runs_share_a_cache_while_each_evicts_from_it(model, tmp_path, monkeypatch):
-    monkeypatch.setenv("SSNET_CACHE_GB", "1e-5")
+    monkeypatch.setenv("SSNET_CACHE_GB", "3e-5")
     images = torch.rand(12, 3, 40, 40)
     runs = [in_another_process(lambda: [through_cache(model, images, tmp_path) for _ in range(10)]) for _ in range(2)]
     for process in runs:

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from ssnet_torch import fit, load, nn, replace_head, save
-from ssnet_torch.models.pools import POOLS
+from ssnet_torch.models.recipes.pools import POOLS
 from tests.nn.networks import NETWORKS, SIDE, network, pooled_maps
 
 each_network = pytest.mark.parametrize("name", NETWORKS)
@@ -104,7 +104,7 @@ def test_each_named_pool_fits_trains_and_loads(pool, tmp_path, device):
     model = replace_head(timm.create_model("test_resnet").to(device), pool, 2)
     x, labels = torch.randn(24, 3, SIDE, SIDE, device=device), torch.arange(24, device=device) % 2
     x[:, 0] += labels[:, None, None]
-    assert type(model.pool) is POOLS[pool]
+    assert type(model.pool) is (nn.Branches if pool == "salient" else POOLS[pool])
     assert not lacking_gradients(model, x)
     fit(model, [(x, labels)], progress=False)
     assert model.eval()(x).argmax(1).tolist() == labels.tolist()

@@ -24,6 +24,7 @@ class LocalFeatures:
         color: ``(B, N, 3)`` mean RGB colours in [0, 1].
         region: ``(B, N)`` int64, the superpixel that each feature lies in, or -1 for a feature left out.
         weight: ``(B, N)`` saliency in [0, 1].
+        token: ``(B, S, C)``, a transformer's class token at each of S scales.
 
     Example:
         >>> features = LocalFeatures(values=torch.ones(1, 2, 8), xy=torch.rand(1, 2, 2), mask=torch.ones(1, 2).bool())
@@ -39,10 +40,11 @@ class LocalFeatures:
     color: Tensor | None = None
     region: Tensor | None = None
     weight: Tensor | None = None
+    token: Tensor | None = None
 
-    def replace(self, **changes: Tensor) -> "LocalFeatures":
+    def replace(self, **changes: Tensor | None) -> "LocalFeatures":
         """A copy with some fields changed."""
-        return dataclasses.replace(self, **changes)
+        return dataclasses.replace(self, **changes)  # type: ignore[arg-type]
 
     def by_scale(self) -> Tensor:
         """The ``(B, N)`` partition into scales, with -1 for padding."""

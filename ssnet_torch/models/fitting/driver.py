@@ -1,30 +1,33 @@
-"""Fit the stages of a module that learn from data, and solve its head."""
+"""The one driver that fits a module's stages and solves its head, wherever that is asked for."""
 
-import contextlib
-import functools
-import itertools
-import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.core.precision import widen
-from ssnet_torch.models.fitting.interception import run_until_stopped, split_batch, stopping_at
-from ssnet_torch.models.fitting.sampling import RowSample
-from ssnet_torch.models.heads.layers import Head, KernelHead
-from ssnet_torch.models.heads.solve import exact_rows, solve_head
-from ssnet_torch.models.heads.spool import Spool
-from ssnet_torch.models.labels import take_labelling
-from ssnet_torch.nn.fittable import Fittable
-from ssnet_torch.runtime.devices import to_device_of
-from ssnet_torch.runtime.modes import evaluating
-from ssnet_torch.runtime.progress import show_progress
-from ssnet_torch.runtime.ranks import gather_steps, on_every_rank, on_first_rank, rank_and_size
+from ssnet_torch.data.cache import cached_features
+from ssnet_torch.data.datasets import ImageSet
+from ssnet_torch.data.loading import own_share
+from ssnet_torch.models.fitting.head import find_head, fit_head
+from ssnet_torch.models.fitting.replay import Replay
+from ssnet_torch.models.fitting.stages import fit_stages, pending_stages
+from ssnet_torch.models.heads.solve import Solved
+from ssnet_torch.models.heads.svm import check_size
+from ssnet_torch.models.inference import batches_for
+from ssnet_torch.models.labels import are_named, class_names
+from ssnet_torch.models.model import ImageModel, Model
+from ssnet_torch.models.registry import create_model
+from ssnet_torch.nn.parts import Branches
+from ssnet_torch.runtime.devices import device_of, usable_device
+from ssnet_torch.runtime.modes import evaluating, seeded, uncompiled
 
 M = TypeVar("M", bound=nn.Module)
-T = TypeVar("T")
+
+# A stage's sample of rows is no better for coming from more images.
+STAGE_IMAGES = 1000
+# The most bytes of images and local features that are kept between passes.
+_ROOM = 3e9
 
 
 def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False, progress: bool = True) -> M:
@@ -32,143 +35,141 @@ def fit(module: M, batches: Iterable[Any], *, seed: int = 0, refit: bool = False
 
     The head is the linear layer (or SVM) that gives the module's output. Its regularisation is chosen by
     cross-validation, and it is scaled so that its outputs are sound logits. A model from ``create_model`` or
-    ``replace_head`` also takes the names in a loader's ``dataset.classes``. In a distributed run every rank calls this
-    with its own share of the data, and all end with the same values.
+    ``replace_head`` also learns the weights of its descriptor's parts, and takes the names in a loader's
+    ``dataset.classes``. In a distributed run every rank calls this with its own share of the batches, and all end with
+    the same values.
 
     Args:
         module: A model from ``create_model`` or ``replace_head``, a pool, or any module that holds our stages.
-        batches: Inputs or ``(inputs, labels)``, read several times. Labels are ``(B,)`` class indices, or
-            ``(B, K)`` zeros and ones for multi-label data.
+        batches: Inputs or ``(inputs, labels)``, which may be read several times; or an ``ImageSet``. Labels are
+            ``(B,)`` class indices, or ``(B, K)`` zeros and ones for multi-label data. A pool also takes
+            ``(maps, mask)``.
         seed: Decides which rows are sampled and where the codebooks start.
-        refit: Whether to fit again the stages that are already fitted.
+        refit: Whether to fit again the stages that are already fitted, or trained.
         progress: Whether to show progress bars.
 
     Returns:
         The module, in the mode that it was in.
 
     Example:
-        >>> from ssnet_torch.nn.features.pca import PCA
+        >>> from ssnet_torch.nn import PCA
         >>> fit(PCA(8, 2), [torch.randn(4, 10, 8)], progress=False).is_fitted
         True
     """
-    if isinstance(batches, Iterator):
-        raise ValueError("fit reads the batches several times: pass a DataLoader or a list, not a generator.")
-    if isinstance(batches, Tensor):
-        raise ValueError("fit takes batches, not one tensor: pass [inputs], [(inputs, labels)] or a DataLoader.")
-    fit_stages(module, batches, seed=seed, refit=refit, progress=progress)
-    held_out = fit_head(module, batches, progress=progress)
-    if held_out is not None and hasattr(module, "multilabel"):
-        take_labelling(module, batches, *held_out)
-    # Inside an autocast block, the half-precision copies of the weights from before would otherwise stay in use.
-    torch.clear_autocast_cache()
+    solve(module, batches, seed=seed, refit=refit, progress=progress)
     return module
 
 
-def fit_stages(module: nn.Module, batches: Iterable[Any], *, seed: int, refit: bool = False, progress: bool) -> None:
-    """Fit each ``Fittable`` in the order that the forward pass reaches them. Parallel branches share their passes."""
+def solve(
+    module: nn.Module,
+    data: ImageSet | Iterable[Any],
+    *,
+    batch_size: int | None = None,
+    num_workers: int | None = None,
+    cache: str | bool = False,
+    seed: int = 0,
+    refit: bool = False,
+    keep_trained_head: bool = False,
+    progress: bool = True,
+) -> Solved | None:
+    """:func:`fit`, with the head's cross-validated results. Of an ``ImageSet``, every rank passes the whole.
+
+    The head may shrink, so this comes before DDP wraps the module. With ``keep_trained_head``, a model whose head was
+    solved or trained before is left as it is.
+    """
+    module = uncompiled(module)
+    _check(module, data)
+    model = next((part for part in module.modules() if isinstance(part, Model)), None)
+    pending = pending_stages(module, refit)
+    was_trained = model is not None and getattr(model.head, "is_trained", False)
+    if keep_trained_head and was_trained:
+        return None
+    source = data if isinstance(data, ImageSet) else getattr(data, "dataset", None)
+    if model and model.intensity_range is None:
+        model.intensity_range = source.intensity_range if isinstance(source, ImageSet) else None
+
+    front = _frozen_front(model, pending)
+    room = _room(module) if front and pending else 0
+    if isinstance(data, ImageSet):
+        order = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed))
+        sample, rest = order[:STAGE_IMAGES].sort().values, order[STAGE_IMAGES:].sort().values
+        positions, own = torch.cat([sample, rest]), own_share(data.subset(sample))
+        loading = (batch_size, num_workers)
+        batches = batches_for(module, own, *loading)
+        size = batches.loader.batch_size or 1
+        first = Replay(
+            batches, front, room, lambda n: batches_for(module, own.subset(range(n * size, len(own))), *loading)
+        )
+        passes = [first, *([batches_for(module, own_share(data.subset(rest)), *loading)] if len(rest) else [])]
+    else:
+        positions, passes = None, [first := Replay(data, front, room)]
+
+    with evaluating(module), cached_features(module, cache), first.replaying():
+        labelled = not isinstance(data, ImageSet) or data.labels is not None
+        head = find_head(module, first) if labelled and model is module else None
+        if model and (head or refit) and isinstance(model.last_stage, Branches):
+            model.weigh_parts(model.last_stage.prior)
+        fit_stages(module, first, pending, seed=seed, progress=progress)
+        head = head or (find_head(module, first) if labelled else None)
+        groups = data.copies()[positions] if head and isinstance(data, ImageSet) else None
+        solved = head and fit_head(module, model, head, passes, groups=groups, progress=progress)
+    # Inside an autocast block, the half-precision copies of the weights from before would otherwise stay in use.
+    torch.clear_autocast_cache()
+    if not solved:
+        return None
+    if model and head is model.head:
+        model.multilabel = solved.labels.ndim == 2
+        # Names given to a new model outrank mere numbers. Those of an earlier fit do not.
+        if (names := class_names(source, model.num_classes)) and (was_trained or are_named(names)):
+            model.classes = names
+    return solved if positions is None else _in_order(solved, positions)
+
+
+def solved_model(
+    recipe: str,
+    backbone: str | nn.Module | None,
+    images: ImageSet,
+    *,
+    pretrained: bool,
+    settings: dict[str, Any],
+    device: str | torch.device | None = None,
+    seed: int = 0,
+    **options: Any,
+) -> ImageModel:
+    """A new model with the images' classes, if they have any, fitted by :func:`solve` with ``options``."""
+    with seeded(seed):
+        model = create_model(recipe, backbone, len(images.classes), pretrained, **settings)
+    solve(model.to(usable_device(device)), images, seed=seed, **options)
+    return model
+
+
+def _check(module: nn.Module, data: Any) -> None:
+    if isinstance(data, Iterator):
+        raise ValueError("fit reads the batches several times: pass a DataLoader or a list, not a generator.")
+    if isinstance(data, Tensor):
+        raise ValueError("fit takes batches, not one tensor: pass [inputs], [(inputs, labels)] or a DataLoader.")
     if any(parameter.is_mps for parameter in module.parameters()):
         raise ValueError("Fitting needs float64, which MPS lacks: fit on the CPU, in Lightning with accelerator='cpu'.")
-    pending = [stage for stage in module.modules() if isinstance(stage, Fittable) and (refit or not stage.is_fitted)]
-    with evaluating(module):
-        while pending and (stages := _first_reached(module, batches, pending)):
-            samples = {stage: RowSample(stage.max_samples, seed) for stage in stages}
-            with stopping_at(module, stages):
-                names = " and ".join(dict.fromkeys(type(stage).__name__ for stage in stages))
-                shown = show_progress(batches, f"Fitting {names}", progress)
-                on_every_rank(functools.partial(_offer_rows, module, shown, samples))
-            for stage in stages:
-                rows = samples.pop(stage).rows().to(stage.fitted.device)
-                _solve_once(stage, functools.partial(_fit_stage, stage, rows, seed))
-                pending.remove(stage)
+    if isinstance(data, ImageSet) and any(getattr(part, "solver", None) == "svm" for part in module.modules()):
+        check_size(len(data))
 
 
-def fit_head(module: nn.Module, batches: Iterable[Any], *, progress: bool) -> tuple[Tensor, Tensor] | None:
-    """Solve the head, if there is one and the batches have labels. Returns cross-validated logits and their labels."""
-    with evaluating(module):
-        head = _find_head(module, batches)
-        if head is None:
-            return None
-        with stopping_at(module, [head]), tempfile.TemporaryFile() as file:
-            shown = show_progress(batches, "Describing images", progress)
-            own = (_head_input(module, head, batch) for batch in shown)
-            spool, labels = Spool(file, head.in_features, exact_rows(head)), []
-            for step in gather_steps(own):
-                # Ranks take the images in turn, so interleaving their rows restores a single process's order.
-                order = torch.cat([torch.arange(len(part[1])) for part in step]).argsort(stable=True)
-                rows, step_labels = (torch.cat(column)[order] for column in zip(*step, strict=True))
-                labels.append(step_labels)
-                if rank_and_size()[0] == 0:
-                    spool.append(rows)
-            solved = _solve_once(head, lambda: solve_head(head, spool.finish(), torch.cat(labels)))
-            return solved.logits, solved.labels
+def _frozen_front(model: Model | None, pending: list[Any]) -> nn.Module | None:
+    """The first stage, which does most of the work, if fitting leaves it as it is."""
+    if model is None:
+        return None
+    front: Any = model.stages[0] if isinstance(model, ImageModel) else model.backbone
+    return front if set(pending).isdisjoint(front.modules()) else None
 
 
-def _fit_stage(stage: Fittable, rows: Tensor, seed: int) -> None:
-    # Its fit returns the stage, which would be sent to every rank.
-    stage.fit(rows, seed)
+def _room(module: nn.Module) -> float:
+    device = device_of(module)
+    return min(_ROOM, torch.cuda.mem_get_info(device)[0] / 4) if device.type == "cuda" else _ROOM
 
 
-def _offer_rows(module: nn.Module, batches: Iterable[Any], samples: dict[Any, RowSample]) -> None:
-    for batch in batches:
-        for stage, inputs in run_until_stopped(module, batch).items():
-            samples[stage].add(*inputs)
-
-
-def _from_first_batch(batches: Iterable[Any], find: Callable[[Any], T]) -> T:
-    """What the ranks that have data find in their first batch."""
-    found = [*itertools.chain(*on_every_rank(lambda: [find(batch) for batch in itertools.islice(batches, 1)]))]
-    if not found:
-        raise ValueError("There is nothing to fit to: the batches are empty.")
-    return found[0]
-
-
-def _first_reached(module: nn.Module, batches: Iterable[Any], stages: list[Fittable]) -> list[Fittable]:
-    """The stages whose input depends on none of the others."""
-
-    def find(batch: Any) -> list[int]:
-        reached = run_until_stopped(module, batch)
-        return [index for index, stage in enumerate(stages) if stage in reached]
-
-    with stopping_at(module, stages):
-        return [stages[index] for index in _from_first_batch(batches, find)]
-
-
-def _find_head(module: nn.Module, batches: Iterable[Any]) -> Head | None:
-    """The SVM, or else the linear layer whose output is the module's."""
-    heads = [part for part in module.modules() if isinstance(part, nn.Linear | KernelHead)]
-
-    def find(batch: Any) -> int | None:
-        inputs, labels = split_batch(module, batch)
-        if labels is None:
-            return None
-        if isinstance(heads[-1], KernelHead):
-            return len(heads) - 1
-        outputs: dict[nn.Module, Tensor] = {}
-        with contextlib.ExitStack() as stack:
-            for head in heads:
-                stack.enter_context(head.register_forward_hook(lambda head, _, y: outputs.__setitem__(head, y)))
-            result = module(to_device_of(module, inputs))
-        return next((index for index, head in enumerate(heads) if outputs.get(head) is result), None)
-
-    found = _from_first_batch(batches, find) if heads else None
-    if found is not None and heads[found].bias is None:
-        raise ValueError("fit can only solve a head that has a bias: give it one, or pass the inputs without labels.")
-    return None if found is None else heads[found]
-
-
-def _head_input(module: nn.Module, head: Head, batch: Any) -> tuple[Tensor, Tensor]:
-    reached, labels = run_until_stopped(module, batch).get(head), split_batch(module, batch)[1]
-    if reached is None or labels is None or len(labels) != len(reached[0]):
-        raise ValueError("Every batch must be (inputs, labels), with one label for each input.")
-    return widen(reached[0]).cpu(), labels.cpu()
-
-
-def _solve_once(part: nn.Module, solve: Callable[[], T]) -> T:
-    """Solve on the first rank and copy to the others, since solving on each would let them differ in rounding."""
-    rank, size = rank_and_size()
-    if size == 1:
-        return solve()
-    result, state = on_first_rank(lambda: (solve(), {key: value.cpu() for key, value in part.state_dict().items()}))
-    if rank > 0:
-        part.load_state_dict(state)
-    return result
+def _in_order(solved: Solved, positions: Tensor) -> Solved:
+    """The results with ``rows`` as positions in the set, in rising order."""
+    solved.rows, order = positions[solved.rows].sort()
+    solved.logits, solved.labels = solved.logits[order], solved.labels[order]
+    solved.probe = solved.probe and _in_order(solved.probe, positions)
+    return solved

@@ -28,17 +28,18 @@ class RowSample:
 
     def add(self, x: Tensor, mask: Tensor | None) -> None:
         """Offer ``(B, N, C)`` rows, of which the ``(B, N)`` mask says which count, or ``(B, C)``."""
-        for image, rows in enumerate(x):
-            rows = rows.reshape(-1, x.shape[-1])
-            valid = torch.arange(len(rows)) if mask is None else mask[image].flatten().nonzero()[:, 0].cpu()
-            keys = torch.from_numpy(np.random.default_rng([self.seed, self.place]).random(len(valid)))
-            chosen = keys < self.threshold
-            self.parts.append((keys[chosen], widen(rows[valid[chosen]]).cpu()))
-            self.held += int(chosen.sum())
+        rows = x.reshape(len(x), -1, x.shape[-1])
+        valid = np.ones(rows.shape[:2], bool) if mask is None else mask.reshape(rows.shape[:2]).cpu().numpy()
+        keys = np.full(valid.shape, np.inf)
+        for image, counted in enumerate(valid):
+            keys[image, counted] = np.random.default_rng([self.seed, self.place]).random(counted.sum())
             self.place += self.stride
-            if self.held > 1.5 * self.size:
-                self.parts = [self._smallest(self.parts)]
-                self.held, self.threshold = self.size, float(self.parts[0][0][-1])
+        images, places = (torch.from_numpy(index) for index in np.nonzero(keys < self.threshold))
+        self.parts.append((torch.from_numpy(keys)[images, places], widen(rows[images, places]).cpu()))
+        self.held += len(images)
+        if self.held > 1.5 * self.size:
+            self.parts = [self._smallest(self.parts)]
+            self.held, self.threshold = self.size, float(self.parts[0][0][-1])
 
     def rows(self) -> Tensor:
         """The ``(n, C)`` sample of all ranks' rows together, in the order of their keys."""

@@ -7,9 +7,10 @@ from torch import Tensor, nn
 
 from ssnet_torch.functional.core.precision import widen
 from ssnet_torch.functional.core.products import matmul
+from ssnet_torch.nn.fittable import TracksTraining
 
 
-class LinearHead(nn.Linear):
+class LinearHead(nn.Linear, TracksTraining):
     """A linear layer for unit-length descriptors, solved by ``"ridge"`` regression or as a linear ``"svm"``.
 
     It lengthens its input by a constant, so that it learns at the rates that suit a network's usual classifier.
@@ -22,6 +23,7 @@ class LinearHead(nn.Linear):
             raise ValueError(f"Unknown head {solver!r}: choose 'ridge' or 'svm'.")
         super().__init__(in_features, num_classes)
         self.solver = solver
+        self.remember_start()
 
     def forward(self, input: Tensor) -> Tensor:
         x = widen(input)
@@ -50,8 +52,13 @@ class KernelHead(nn.Module):
         self.bias = nn.Parameter(torch.zeros(num_classes))
         self.register_load_state_dict_pre_hook(_make_room)
 
+    @property
+    def is_trained(self) -> bool:
+        """Whether it has been solved."""
+        return self.support.shape[0] > 0
+
     def forward(self, x: Tensor) -> Tensor:
-        if self.support.shape[0] == 0:
+        if not self.is_trained:
             raise RuntimeError("The SVM is not fitted: call ssnet_torch.fit(model, loader) with labels first.")
         similarities = self.kernel(x, self.support)
         return matmul(similarities, self.weight.T.to(similarities.dtype)) + self.bias

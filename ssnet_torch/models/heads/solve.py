@@ -25,6 +25,7 @@ class Solved:
     labels: Tensor
     rows: Tensor
     part_scales: Tensor | None
+    probe: "Solved | None" = None
 
 
 def exact_rows(head: Head) -> int:

@@ -1,4 +1,4 @@
-"""Recipes that pool a backbone's maps."""
+"""SSNet and the other recipes that pool a backbone's maps."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -8,25 +8,21 @@ from torch import nn
 
 from ssnet_torch.models.heads.layers import KernelHead, LinearHead
 from ssnet_torch.models.model import Method
-from ssnet_torch.models.pools import create_pool
+from ssnet_torch.models.recipes.pools import pool_on
+from ssnet_torch.models.recipes.salient_parts import cell_moments, first_order, reducers
+from ssnet_torch.models.recipes.shared import SIDE, backbone_at, finest_grid, sketched, usual_layers
 from ssnet_torch.nn.backbones.backbone import Backbone
 from ssnet_torch.nn.backbones.extractor import CNNFeatures, FeatureMaps, LayerFeatures
-from ssnet_torch.nn.backbones.readers import TooFewLayers
-from ssnet_torch.nn.containers import Branches, Chain, OnValues, Pick
-from ssnet_torch.nn.features.pca import PCA
+from ssnet_torch.nn.containers import Chain
+from ssnet_torch.nn.features.stages import UnitLength
+from ssnet_torch.nn.parts import Branches, EachLayer
 from ssnet_torch.nn.pyramids.match_kernels import IntersectionKernel
 from ssnet_torch.nn.pyramids.pyramid import ScalePyramids
-from ssnet_torch.nn.regions.ssnet import WeightedSecondOrder
+from ssnet_torch.nn.regions.stages import AppendPosition, PoolRegions, SaliencyFloor, WeightedMean, WeightedMoments
 from ssnet_torch.nn.regions.superpixels import SalientFeatures, Superpixels
 from ssnet_torch.nn.second_order.averages import Averages, WholeImage
-from ssnet_torch.nn.second_order.descriptors import Sketch
 
 _CROP_SIZE = 96
-_SCALES = (224, 448)
-# Cells finer than this many pixels of the largest scale cost more and add nothing.
-_CELL = 16
-# The last layer is much like the whole image's averages, so the two share one layer's weight.
-_LAST_LAYER = 0.6
 
 
 def ssnet(
@@ -34,50 +30,65 @@ def ssnet(
     *,
     scales: Sequence[int] | None = None,
     layers: Sequence[int] | None = None,
+    max_grid: int | None = None,
     standardize: bool = True,
     reduce_to: int = 128,
     superpixels: bool = True,
     num_segments: int = 64,
     slic_backend: str = "native",
     crops: bool = False,
+    gestalt: bool = False,
     saliency: bool = True,
-    saliency_floor: float = 0.5,
+    saliency_floor: float = 0.0,
     saliency_ratio: float = 1.0,
     gmp: bool = True,
     lambda1: float = 1.0,
     lambda2: float = 0.1,
-    singles: float = 0.5,
+    singles: float = 0.0,
     coordinates: float = 0.3,
     second_order: bool = True,
     mode: str = "sqrt",
-    iterations: int | None = 4,
+    iterations: int | None = 3,
     alpha: float = 0.75,
-    whole_image: float = 0.6,
+    cells: bool = True,
+    whole_image: float = 0.0,
+    part_weights: dict[str, Any] | None = None,
     out_features: int | None = None,
+    normalize: bool = True,
     head: str = "ridge",
 ) -> Method:
-    """SSNet on each of the backbone's last three stages, with the settings that measure best."""
-    maps = _ssnet_maps(network, scales or ([_CROP_SIZE] if crops else None), layers)
-    regions = Superpixels(num_segments, slic=superpixels, saliency=saliency, backend=slic_backend)
-    weighting = {"gmp": gmp, "lambda1": lambda1, "lambda2": lambda2, "saliency_floor": saliency_floor}
-    pooling = {"second_order": second_order, "mode": mode, "iterations": iterations, "alpha": alpha}
-    settings: dict[str, Any] = weighting | pooling | {"singles": singles, "coordinates": coordinates}
-    channels, scale_count = maps.backbone.channels, len(maps.scales)
+    """SSNet's Algorithm 1 on each of several layers, beside the parts of ``salient``."""
+    gestalt, cells = gestalt or crops, cells and not crops
+    pooling: dict[str, Any] = {"mode": mode, "iterations": iterations, "alpha": alpha}
 
-    def branch(layer: int) -> Chain:
-        reduce = PCA(channels[layer], min(channels[layer], reduce_to), standardize=standardize)
-        return Chain(Pick(layer), OnValues(reduce), WeightedSecondOrder(reduce.out_features, num_segments, **settings))
+    def over_regions(width: int) -> Chain:
+        return Chain(
+            UnitLength(),
+            SaliencyFloor(saliency_floor if saliency else 1),  # Steps 2, 3
+            PoolRegions(num_segments, singles=singles, gmp=gmp, lambda1=lambda1, lambda2=lambda2),  # Steps 4.3, 4.4
+            UnitLength(),
+            placed := AppendPosition(width, coordinates),
+            WeightedMoments(placed.out_features, **pooling)
+            if second_order
+            else WeightedMean(placed.out_features),  # 5-7
+        )
 
-    branches: list[nn.Module] = [branch(layer) for layer in range(len(channels))]
-    weights = [1.0] * (len(channels) - 1) + [_LAST_LAYER]
+    maps = _ssnet_maps(network, scales or ([_CROP_SIZE] if crops else None), layers, max_grid, saliency=not gestalt)
+    scored = saliency and (gestalt or saliency_ratio < 1)
+    regions = Superpixels(num_segments, slic=superpixels, saliency=scored, backend=slic_backend)  # Step 1
+    features = SalientFeatures(maps, regions, saliency_ratio, maps.needed_side if crops else None)  # Step 4.1
+    reduce = reducers(maps.backbone, reduce_to, standardize=standardize)  # Step 4.2
+    pools = {"regions": over_regions} | (cell_moments(saliency, **pooling) if cells and second_order else {})
+
+    parts: dict[str, nn.Module] = {"layers": EachLayer(reduce, pools)}
+    if cells and not gestalt:
+        parts = {"first_order": first_order(maps.backbone)} | parts
     if whole_image:
         whole = partial(WholeImage, reduce_to=reduce_to) if second_order else Averages
-        branches.append(whole(channels, scale_count, standardize=standardize))
-        weights.append(whole_image)
-    pool = Branches(branches, weights)
-    features = SalientFeatures(maps, regions, saliency_ratio, int(max(maps.scales)) if crops else None)
-    stages = {"features": features, "pool": pool}
-    return Method(stages | sketch_stage(pool.out_features, out_features), partial(LinearHead, solver=head))
+        parts["whole_image"] = whole(maps.backbone.channels, len(maps.scales), standardize=standardize)
+    pool = Branches(parts, [whole_image if name == "whole_image" else 1 for name in parts]).with_prior(part_weights)
+    stages = {"features": features} | sketched(pool, out_features, normalize)
+    return Method(stages, partial(LinearHead, solver=head), _resolved(maps))
 
 
 def gap(
@@ -89,7 +100,9 @@ def gap(
     head: str = "ridge",
 ) -> Method:
     """The usual baseline: average pooling of the last map, at the backbone's usual size."""
-    return _average(LayerFeatures(Backbone(network), scales), standardize, alpha, head)
+    maps = LayerFeatures(Backbone(network), scales)
+    pool = Averages(maps.backbone.channels, len(maps.scales), alpha, standardize)
+    return Method({"features": maps, "pool": pool}, partial(LinearHead, solver=head), {"scales": maps.scales})
 
 
 def gap_matched(
@@ -97,12 +110,15 @@ def gap_matched(
     *,
     scales: Sequence[int] | None = None,
     layers: Sequence[int] | None = None,
+    max_grid: int | None = None,
     standardize: bool = True,
     alpha: float = 0.5,
     head: str = "ridge",
 ) -> Method:
     """The fair baseline: average pooling of each of the maps that ``ssnet`` sees, concatenated."""
-    return _average(_ssnet_maps(network, scales, layers), standardize, alpha, head)
+    maps = _ssnet_maps(network, scales, layers, max_grid, saliency=False)
+    pool = Averages(maps.backbone.channels, len(maps.scales), alpha, standardize)
+    return Method({"features": maps, "pool": pool}, partial(LinearHead, solver=head), _resolved(maps))
 
 
 def dspmk(
@@ -127,37 +143,23 @@ def drop_in(
     pool: str = "second_order",
     pool_settings: dict[str, Any] | None = None,
     size: int | None = None,
+    superpixels: bool = True,
     head: str = "ridge",
 ) -> Method:
-    """The backbone's last map under one of the drop-in pools: ``replace_head`` as a recipe."""
-    maps = FeatureMaps(Backbone(network), size)
-    layer = create_pool(pool, maps.backbone.channels[0], **(pool_settings or {}))
-    return Method({"features": maps, "pool": layer}, partial(LinearHead, solver=head))
+    """The model of ``replace_head`` as a recipe, which resizes and normalises for itself."""
+    made = pool_on(network, pool, pool_settings or {}, superpixels)
+    maps = FeatureMaps(made.backbone, size, made.packing)
+    resolved = {"size": maps.size, "pool_settings": made.settings}
+    return Method({"features": maps, "pool": made.pool}, partial(LinearHead, solver=head), resolved)
 
 
-def sketch_stage(width: int, out_features: int | None) -> dict[str, nn.Module]:
-    """The stage, if any, that sketches a descriptor down to ``out_features``."""
-    return {} if out_features is None or out_features >= width else {"sketch": Sketch(width, out_features)}
+def _ssnet_maps(
+    network: nn.Module, scales: Sequence[int] | None, layers: Sequence[int] | None, grid: int | None, saliency: bool
+) -> LayerFeatures:
+    """By default at 224 and 448 pixels, if the backbone takes those."""
+    backbone = backbone_at(network, layers, usual_layers(network), grid or finest_grid(scales), attention=saliency)
+    return LayerFeatures(backbone, scales or (None if backbone.fixed_size else (SIDE, 2 * SIDE)), saliency=saliency)
 
 
-def backbone_at(
-    network: nn.Module, layers: Sequence[int] | None, preferred: Sequence[int], grid: int | None = None
-) -> Backbone:
-    """The network at ``layers``; by default at those of the preferred ones that it has, or else at its last."""
-    try:
-        return Backbone(network, layers or preferred or (-1,), grid)
-    except TooFewLayers:
-        if layers or not preferred:
-            raise
-        return backbone_at(network, None, preferred[1:], grid)
-
-
-def _ssnet_maps(network: nn.Module, scales: Sequence[int] | None, layers: Sequence[int] | None) -> LayerFeatures:
-    """By default the last three stages at 224 and 448 pixels, or as much of that as the backbone offers."""
-    backbone = backbone_at(network, layers, (-3, -2, -1), grid=max(*_SCALES, *scales or ()) // _CELL)
-    return LayerFeatures(backbone, scales or (None if backbone.fixed_size else _SCALES))
-
-
-def _average(maps: LayerFeatures, standardize: bool, alpha: float, head: str) -> Method:
-    pool = Averages(maps.backbone.channels, len(maps.scales), alpha, standardize)
-    return Method({"features": maps, "pool": pool}, partial(LinearHead, solver=head))
+def _resolved(maps: LayerFeatures) -> dict[str, Any]:
+    return {"scales": maps.scales, "layers": maps.backbone.layers, "max_grid": maps.backbone.grid}

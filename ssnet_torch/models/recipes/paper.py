@@ -7,8 +7,8 @@ from torch import nn
 
 from ssnet_torch.models.heads.layers import LinearHead
 from ssnet_torch.models.model import Method
-from ssnet_torch.models.recipes.cnn import backbone_at
 from ssnet_torch.models.recipes.encoders import create_encoder
+from ssnet_torch.models.recipes.shared import backbone_at
 from ssnet_torch.nn.backbones.extractor import CNNFeatures
 from ssnet_torch.nn.codebooks.encoder import Encoder, ResidualEncoder
 from ssnet_torch.nn.codebooks.pooled_codes import PooledCodes
@@ -44,13 +44,16 @@ def ssnet_sift_paper(
     sift = DenseSIFT(step, bin_sizes, root=False, max_side=max_side)
     reduce = OnValues(PCA(sift.out_features, reduce_to))
     coder = create_encoder(encoder, reduce_to, num_codewords)
+    resolved = {"num_codewords": _codewords(coder)}
     if _mode(pooling) is None:
-        return Method({"features": sift, "reduce": reduce, "pool": _plain(coder)}, partial(LinearHead, solver=head))
+        return Method(
+            {"features": sift, "reduce": reduce, "pool": _plain(coder)}, partial(LinearHead, solver=head), resolved
+        )
     features = SalientFeatures(sift, Superpixels(num_segments, saliency=saliency_ratio < 1), saliency_ratio)
     encode = _narrow_codes(coder, code_width)
     pool = _second_order(encode, num_segments, gmp, lambda1, lambda2, pooling, out_features)
     stages = {"features": features, "reduce": reduce, "encode": encode, "pool": pool}
-    return Method(stages, partial(LinearHead, solver=head))
+    return Method(stages, partial(LinearHead, solver=head), resolved)
 
 
 def ssnet_paper(
@@ -77,15 +80,20 @@ def ssnet_paper(
     side = backbone.usual_size if plain or backbone.fixed_size else crop_size
     cells = CNNFeatures(backbone, [side], reduce_to=reduce_to, window=3)
     coder = create_encoder(encoder, cells.out_features, num_codewords)
+    resolved = {"num_codewords": _codewords(coder), "layers": backbone.layers}
     if plain:
-        return Method({"features": cells, "pool": _plain(coder)}, partial(LinearHead, solver=head))
+        return Method({"features": cells, "pool": _plain(coder)}, partial(LinearHead, solver=head), resolved)
     features = SalientFeatures(cells, Superpixels(num_segments, saliency=saliency_ratio < 1), saliency_ratio, side)
     encode = _narrow_codes(coder, code_width)
     pool = _second_order(encode, num_segments, gmp, lambda1, lambda2, pooling, out_features)
-    return Method({"features": features, "encode": encode, "pool": pool}, partial(LinearHead, solver=head))
+    return Method({"features": features, "encode": encode, "pool": pool}, partial(LinearHead, solver=head), resolved)
 
 
 ssnet_paper.default_backbone = "vgg16.tv_in1k"  # type: ignore[attr-defined]
+
+
+def _codewords(coder: Encoder) -> int:
+    return getattr(coder, "num_codewords", coder.out_features)
 
 
 def _mode(pooling: str) -> str | None:

@@ -8,15 +8,16 @@ from torch import nn
 
 from ssnet_torch.models.heads.layers import KernelHead, LinearHead
 from ssnet_torch.models.model import Method
-from ssnet_torch.models.recipes.cnn import sketch_stage
 from ssnet_torch.models.recipes.encoders import create_encoder
+from ssnet_torch.models.recipes.shared import sketched
 from ssnet_torch.nn.codebooks.assignment import SoftAssignment
 from ssnet_torch.nn.codebooks.fisher import FisherVector
 from ssnet_torch.nn.codebooks.pooled_codes import PooledCodes
-from ssnet_torch.nn.containers import Branches, Chain, OnValues
+from ssnet_torch.nn.containers import Chain, OnValues
 from ssnet_torch.nn.features.dense_sift import DenseSIFT
 from ssnet_torch.nn.features.pca import PCA
 from ssnet_torch.nn.features.stages import Channels, CoordinateCoding, FoldAcross, PatchColor, Thinning
+from ssnet_torch.nn.parts import Branches
 from ssnet_torch.nn.pyramids.match_kernels import Chi2Kernel
 from ssnet_torch.nn.regions.ssnet import WeightedSecondOrder
 from ssnet_torch.nn.regions.superpixels import SalientFeatures, Superpixels
@@ -75,6 +76,7 @@ def ssnet_sift(
     mode: str = "max",
     alpha: float = 0.25,
     out_features: int | None = None,
+    normalize: bool = True,
     head: str = "ridge",
 ) -> Method:
     """SSNet on dense SIFT: which words share a superpixel, beside the features' second moments and Fisher vectors."""
@@ -95,8 +97,8 @@ def ssnet_sift(
         *[(Chain(*[FoldAcross()] * mirror, moments), _MOMENTS_WEIGHT)] * second_order,
     ]
     pool = Branches(*zip(*parts, strict=True))
-    stages = {"features": SalientFeatures(sift, regions), "reduce": reduce, "pool": pool}
-    return Method(stages | sketch_stage(pool.out_features, out_features), partial(LinearHead, solver=head))
+    stages = {"features": SalientFeatures(sift, regions), "reduce": reduce}
+    return Method(stages | sketched(pool, out_features, normalize), partial(LinearHead, solver=head))
 
 
 def scc(

@@ -1,36 +1,34 @@
-"""Any timm, torchvision or home-made network, as a source of feature maps."""
+"""Any timm, torchvision, transformers or home-made network, as a source of feature maps."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssnet_torch.functional.features.images import Images
-from ssnet_torch.nn.backbones.readers import family, read_maps
+from ssnet_torch.nn.backbones.readers import Reading, family, reader_for
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
-
-# From what computes the maps, the images, and the size that they are stretched to, to the maps.
-MapCache = Callable[[Callable[[Images], list[Tensor]], Images, tuple[int, int]], list[Tensor]]
 
 
 class Backbone(nn.Module):
     """Map normalised ``(B, 3, H, W)`` images to a list of ``(B, C, h, w)`` maps, one for each of ``layers``.
 
-    It shares its weights with ``net``. Of a timm or torchvision classifier, it leaves out those that the maps do not
-    depend on, such as the head's. Any other module is kept whole.
+    It shares its weights with ``net``. Of a library's classifier, it leaves out those that the maps do not depend on,
+    such as the head's. Any other module is kept whole.
 
     Args:
-        net: A timm or torchvision classifier, or any module that returns a map or a list of maps. Its
+        net: A timm, torchvision or transformers model, or any module that returns a map or a list of maps. Its
             ``pretrained_cfg``, if it has one, gives the ``mean``, ``std`` and ``input_size``; ImageNet's otherwise.
         layers: Stages (for a transformer, blocks), counted from 0 or back from -1.
         grid: If given, a map with at least twice this many cells a side is averaged down towards it.
+        attention: Whether :meth:`read` also gives the class token's attention, where there is one.
 
     Attributes:
         channels: C for each layer.
+        has_token: Whether the network has a class token.
         usual_size: The side of the square images that the network was made for.
         fixed_size: Whether it takes no other size.
 
@@ -42,30 +40,37 @@ class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
 
-    def __init__(self, net: nn.Module, layers: Sequence[int] = (-1,), grid: int | None = None) -> None:
+    def __init__(
+        self, net: nn.Module, layers: Sequence[int] = (-1,), grid: int | None = None, *, attention: bool = False
+    ) -> None:
         super().__init__()
         config: dict[str, Any] = IMAGENET | getattr(net, "pretrained_cfg", {})
-        self.layers, self.grid, self.family = tuple(layers), grid, family(net)
+        self.layers, self.grid, self.attention = tuple(layers), grid, attention
+        self.family, self.reader = family(net), reader_for(net)
         own_size = getattr(net, "image_size", None) or getattr(getattr(net, "patch_embed", None), "img_size", None)
         self.usual_size: int = own_size if isinstance(own_size, int) else (own_size or config["input_size"])[-1]
         fixed = config.get("fixed_input_size", hasattr(net, "class_token"))
         self.fixed_size: bool = fixed and not getattr(net, "dynamic_img_size", False)
         # A transformer of any size still needs a whole number of patches.
         self.multiple: int = net.patch_embed.patch_size[0] if getattr(net, "dynamic_img_size", False) else 1  # type: ignore
-        self.cache: MapCache | None = None
+        convolutions = (part.in_channels for part in net.modules() if isinstance(part, nn.Conv2d))
+        self.in_channels: int = getattr(net, "in_chans", None) or next(convolutions, 3)
 
         tensors = [*net.parameters(), *net.buffers()]
         self.net = net if self.family == "own" else copy.deepcopy(net, {id(tensor): tensor for tensor in tensors})
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))
         self.register_buffer("mean", like.new_tensor(config["mean"]).view(-1, 1, 1))
         self.register_buffer("std", like.new_tensor(config["std"]).view(-1, 1, 1))
-        self.channels = self._probe()
+        reading = self._probe()
+        self.channels, self.has_token = [maps.shape[1] for maps in reading.maps], bool(reading.tokens)
+        self.attention = reading.attention is not None
 
     def normalize(self, images: Tensor) -> Tensor:
         """Turn images in [0, 1] into the network's input."""
         return torch.addcmul(-self.mean / self.std, images, 1 / self.std).to(self.mean.dtype)
 
-    def forward(self, x: Tensor) -> list[Tensor]:
+    def forward(self, x: Tensor, whole: bool = False) -> Any:
+        """The maps; with ``whole``, the :class:`Reading` that holds them."""
         # Convolutions are faster with channels last. But a user's own code may rely on the usual layout, and
         # gradients in another layout than their weights' slow DDP down.
         last = self.family != "own" and not torch.is_grad_enabled()
@@ -73,39 +78,49 @@ class Backbone(nn.Module):
         if self.multiple > 1:
             size = [max(1, round(side / self.multiple)) * self.multiple for side in x.shape[2:]]
             x = x if size == list(x.shape[2:]) else F.interpolate(x, size, mode="bilinear", antialias=True)
-        return [self._coarsen(map_) for map_ in read_maps(self.net, x, self.layers)]
+        maps, tokens, attention = self.reader(self.net, x, self.layers, self.attention)
+        maps = [self._coarsen(map_) for map_ in maps]
+        return Reading(maps, tokens, attention if attention is None else self._coarsen(attention)) if whole else maps
+
+    def read(self, x: Tensor) -> Reading:
+        """The maps, with their class tokens and the attention."""
+        return self(x, whole=True)
 
     def _coarsen(self, map_: Tensor) -> Tensor:
-        step = min(map_.shape[2:]) // self.grid if self.grid and map_.ndim == 4 else 1
+        step = min(map_.shape[2:]) // self.grid if self.grid else 1
         return F.avg_pool2d(map_, step, ceil_mode=True) if step > 1 else map_
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def _probe(self) -> list[int]:
+    def _probe(self) -> Reading:
         """Run one image, to learn the widths and to shed the parameters that would get no gradient and trip DDP."""
         modes = {module: module.training for module in self.net.modules()}
         frozen = [parameter for parameter in self.net.parameters() if not parameter.requires_grad]
+        # Reentrant checkpointing hides the parameters inside it from the graph.
+        checkpointed = [module for module in modes if getattr(module, "grad_checkpointing", False) is True]
         ran: set[nn.Module] = set()
         hooks = [module.register_forward_pre_hook(lambda module, _: ran.add(module)) for module in modes]
-        try:
-            self.net.eval()
+
+        def switch(probing: bool) -> None:
             for parameter in frozen:
-                parameter.requires_grad_(parameter.is_floating_point())
-            maps = self.forward(self.mean.new_zeros(1, getattr(self.net, "in_chans", 3), *[self.usual_size] * 2))
+                parameter.requires_grad_(probing and parameter.is_floating_point())
+            for module in checkpointed:
+                module.grad_checkpointing = not probing  # type: ignore[assignment]
+            for module, training in modes.items():
+                module.training = training and not probing
+
+        try:
+            switch(True)
+            side = self.usual_size if self.fixed_size else min(self.usual_size, 224)
+            reading = self.read(self.mean.new_zeros(1, self.in_channels, side, side))
         finally:
+            switch(False)
             for hook in hooks:
                 hook.remove()
-            for parameter in frozen:
-                parameter.requires_grad_(False)
-            for module, training in modes.items():
-                module.training = training
-        if any(not isinstance(map_, Tensor) or map_.ndim != 4 for map_ in maps):
-            raise ValueError(
-                f"A backbone must return (B, C, H, W) feature maps, and {type(self.net).__name__} does not."
-            )
         if self.family != "own":
-            _shed_unused(self.net, _leaves(maps), ran)
-        return [map_.shape[1] for map_ in maps]
+            outputs = [*reading.maps, *([] if reading.attention is None else [reading.attention])]
+            _shed_unused(self.net, _leaves(outputs), ran)
+        return reading
 
 
 def _leaves(outputs: Sequence[Tensor]) -> set[int]:

@@ -45,6 +45,8 @@ class Dictionary(Fittable):
         self.in_features, self.num_codewords = in_features, num_codewords
         self.alpha, self.iterations = alpha, iterations
         self.directions = nn.Parameter(initial_codewords(in_features, num_codewords, random_start), trainable)
+        if random_start:
+            self.remember_start()
 
     @property
     def atoms(self) -> Tensor:

@@ -51,6 +51,8 @@ class GaussianMixture(Fittable):
         self.means = nn.Parameter(initial_codewords(in_features, num_components, random_start), trainable)
         self.log_variances = nn.Parameter(torch.zeros(num_components, in_features), trainable)
         self.log_priors = nn.Parameter(torch.zeros(num_components), trainable)
+        if random_start:
+            self.remember_start()
 
     @property
     def variances(self) -> Tensor:

@@ -45,6 +45,8 @@ class KMeans(Fittable):
         self.fit_sigma = fit_sigma
         self.centers = nn.Parameter(initial_codewords(in_features, num_codewords, random_start), trainable)
         self.register_buffer("sigma", torch.tensor(1.0))
+        if random_start:
+            self.remember_start()
 
     def _fit(self, rows: Tensor, generator: torch.Generator) -> None:
         check_width(self, rows, self.in_features)
@@ -67,7 +69,7 @@ class KMeans(Fittable):
 
 
 def initial_codewords(in_features: int, num_codewords: int, random: bool) -> Tensor:
-    """Zeros, or codewords so placed that a row of unit variance leans towards a few and ignores none."""
+    """Zeros, or random codewords, scaled so that soft assignments are neither uniform nor one-hot."""
     if in_features < 1 or num_codewords < 1:
         raise ValueError(f"A codebook needs a feature and a codeword at least, got {in_features} and {num_codewords}.")
     shape = (num_codewords, in_features)

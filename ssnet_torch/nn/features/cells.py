@@ -39,6 +39,7 @@ class CellFeatures(nn.Module):
         if keypoints < 0:
             raise ValueError(f"keypoints must be 0 or more, got {keypoints}.")
         self.grid_size, self.keypoints, self.center_bias, self.max_side = grid_size, keypoints, center_bias, max_side
+        self.needed_side = max_side
 
     def forward(self, images: Images) -> LocalFeatures:
         return at_own_size(self._extract, images, self.max_side, max(3, self.grid_size))

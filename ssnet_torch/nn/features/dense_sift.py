@@ -50,7 +50,7 @@ class DenseSIFT(nn.Module):
             raise ValueError(f"A bin size of {max(bin_sizes)} needs a max_side of {self.min_side}, got {max_side}.")
         self.step, self.bin_sizes, self.max_side, self.min_contrast = step, tuple(bin_sizes), max_side, min_contrast
         self.root, self.opponent, self.rotation_invariant = root, opponent, rotation_invariant
-        self.mirror, self.contrast = mirror, contrast
+        self.mirror, self.contrast, self.needed_side = mirror, contrast, max_side
         self.out_features = (384 if opponent else 128) + bool(contrast)
 
     def forward(self, images: Images) -> LocalFeatures:

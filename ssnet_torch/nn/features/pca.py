@@ -54,6 +54,7 @@ class PCA(Fittable):
         self.register_buffer("spread", torch.ones(in_features) if standardize else None)
         if random_start:
             nn.init.orthogonal_(self.weight)
+            self.remember_start()
 
     def _fit(self, rows: Tensor, generator: torch.Generator) -> None:
         if self.spread is not None:

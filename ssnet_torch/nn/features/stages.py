@@ -6,6 +6,7 @@ from torch import nn
 from ssnet_torch.functional.core.checks import check_rows
 from ssnet_torch.functional.core.local_features import LocalFeatures
 from ssnet_torch.functional.core.masks import masked
+from ssnet_torch.functional.core.normalize import l2_normalize
 from ssnet_torch.functional.features.coordinates import append_coordinates
 from ssnet_torch.functional.pyramids.partitions import opponent_colors
 
@@ -129,3 +130,16 @@ class Thinning(nn.Module):
 
     def extra_repr(self) -> str:
         return f"{self.stride}"
+
+
+class UnitLength(nn.Module):
+    """Scale each of the :class:`LocalFeatures` to unit length.
+
+    Example:
+        >>> from ssnet_torch.functional import flatten_maps
+        >>> UnitLength()(flatten_maps(torch.tensor([3.0, 4.0]).view(1, 2, 1, 1))).values
+        tensor([[[0.6000, 0.8000]]])
+    """
+
+    def forward(self, features: LocalFeatures) -> LocalFeatures:
+        return features.replace(values=l2_normalize(masked(features.values, features.mask)))

@@ -75,6 +75,8 @@ class SpatialPyramidMatchKernel(Fittable):
         self.out_features = num_prototypes
         start = torch.randn(num_prototypes, finest_side(levels) ** 2, in_channels) / _GAIN
         self.logits = nn.Parameter(start) if num_prototypes else None
+        if num_prototypes:
+            self.remember_start()
 
     def prototypes(self) -> Tensor:
         """The prototypes, one a row, laid out and scaled as by :func:`~ssnet_torch.functional.spatial_pyramid`."""

@@ -87,7 +87,7 @@ class Superpixels(nn.Module):
         backend: str = "native",
     ) -> None:
         super().__init__()
-        self.num_regions, self.size = num_regions, size
+        self.num_regions, self.size, self.needed_side = num_regions, size, size
         self.slic = SLIC(num_regions, compactness, backend) if slic else None
         self.saliency = GestaltSaliency(num_regions) if saliency else None
 
@@ -111,6 +111,8 @@ class Superpixels(nn.Module):
 class SalientFeatures(nn.Module):
     """Extract local features, and give each its superpixel as ``region`` and that one's saliency as ``weight``.
 
+    Features that come with a saliency of their own keep it.
+
     Args:
         extractor: From images to ``LocalFeatures``, or to a list of them.
         superpixels: Finds and scores the regions.
@@ -132,6 +134,7 @@ class SalientFeatures(nn.Module):
             raise ValueError(f"The ratio of salient regions must lie in (0, 1], got {ratio}.")
         self.extractor, self.superpixels, self.crop_size = extractor, superpixels, crop_size
         self.ratio = 1.0 if superpixels.saliency is None else ratio
+        self.needed_side = _CROP_SOURCE_SIDE if crop_size else superpixels.size
         self.num_crops = math.ceil(self.ratio * superpixels.num_regions)
 
     def forward(self, images: Images) -> Features:
@@ -154,7 +157,8 @@ class SalientFeatures(nn.Module):
                 }
                 features = LocalFeatures(**joined)
             mask = features.mask if kept is None else features.mask & kept.gather(1, region)
-            return features.replace(mask=mask, region=torch.where(mask, region, -1), weight=scores.gather(1, region))
+            weight = scores.gather(1, region) if features.weight is None else features.weight
+            return features.replace(mask=mask, region=torch.where(mask, region, -1), weight=weight)
 
         features = self.extractor(images)
         return [place(layer) for layer in features] if isinstance(features, list) else place(features)

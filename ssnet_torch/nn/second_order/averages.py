@@ -1,20 +1,62 @@
-"""Descriptors of the whole image, from the average of each layer's map at each scale."""
+"""Descriptors of the whole image, from each layer's average or class token."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.core.local_features import LocalFeatures
+from ssnet_torch.functional.core.masks import masked
 from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize
 from ssnet_torch.functional.core.pca import channel_spread, principal_components
+from ssnet_torch.functional.core.precision import widen
 from ssnet_torch.functional.core.products import matmul
 from ssnet_torch.functional.regions.pooling import pool_regions
 from ssnet_torch.nn.fittable import Fittable
+from ssnet_torch.nn.regions.stages import shares_of
 from ssnet_torch.nn.second_order.pooling import SecondOrder
 
-# The mean of fewer is so much their own that taking it away does harm.
+# With fewer images than this, the mean is too noisy to subtract.
 _LEAST_IMAGES = 20
+
+
+class FirstOrder(nn.Module):
+    """Each layer's class token, or its average where it has none, at unit length: parts for :class:`Branches`.
+
+    They are named ``"first_order LAYER"``. The last layer's comes first, and is what a linear probe sees.
+
+    Args:
+        channels: C by each layer's name.
+
+    Example:
+        >>> from ssnet_torch.functional import flatten_maps
+        >>> pool = FirstOrder({-2: 8, -1: 4})
+        >>> pool.parts, pool([flatten_maps(torch.rand(2, 8, 6, 6)), flatten_maps(torch.rand(2, 4, 3, 3))]).shape
+        ({'first_order -1': 4, 'first_order -2': 8}, torch.Size([2, 12]))
+    """
+
+    def __init__(self, channels: Mapping[Any, int]) -> None:
+        super().__init__()
+        self.parts = {f"first_order {name}": width for name, width in reversed(list(channels.items()))}
+        self.kept = list(self.parts)
+
+    @property
+    def out_features(self) -> int:
+        return sum(self.parts[name] for name in self.kept)
+
+    def forward(self, layers: list[LocalFeatures]) -> Tensor:
+        vectors = [_summary(layer) for name, layer in zip(self.parts, layers[::-1], strict=True) if name in self.kept]
+        runs = [list(run) for _, run in itertools.groupby(vectors, lambda vector: vector.shape[1])]
+        return torch.cat([l2_normalize(torch.stack(run, dim=1)).flatten(1) for run in runs], dim=1)
+
+
+def _summary(layer: LocalFeatures) -> Tensor:
+    if layer.token is not None:
+        return layer.token.sum(1)
+    values = masked(widen(layer.values), layer.mask)
+    return matmul(shares_of(layer.replace(weight=None))[:, None].to(values.dtype), values)[:, 0]
 
 
 class Averages(Fittable):
@@ -75,7 +117,7 @@ class Averages(Fittable):
 class WholeImage(Averages):
     """The whole image as one region: :class:`Averages`, beside the outer product of their principal components.
 
-    That product is the only part of ``ssnet`` in which channels of different layers meet.
+    In that product, channels of different layers meet.
 
     Args:
         channels, num_scales, standardize: See :class:`Averages`.

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.core.normalize import power_normalize
+from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize
 from ssnet_torch.functional.core.sketch import count_sketch
 
 
@@ -35,6 +35,7 @@ class Sketch(nn.Module):
         out_features: F, at most C.
         seed: Decides the buckets and signs. They travel in the state dict, so a checkpoint does not depend on
             torch's random numbers.
+        normalize: Whether to scale the result to unit length.
 
     Example:
         >>> Sketch(500_500, 100_000)(torch.ones(2, 500_500)).shape
@@ -44,11 +45,11 @@ class Sketch(nn.Module):
     order: Tensor
     signs: Tensor
 
-    def __init__(self, in_features: int, out_features: int, seed: int = 0) -> None:
+    def __init__(self, in_features: int, out_features: int, seed: int = 0, *, normalize: bool = False) -> None:
         super().__init__()
         if not 0 < out_features <= in_features:
             raise ValueError(f"out_features must be between 1 and the full width, {in_features}; got {out_features}.")
-        self.in_features, self.out_features = in_features, out_features
+        self.in_features, self.out_features, self.normalize = in_features, out_features, normalize
         generator = torch.Generator().manual_seed(seed)
         order = torch.randperm(in_features, generator=generator, device="cpu")
         signs = 2 * torch.randint(2, (in_features,), generator=generator, dtype=torch.int8, device="cpu") - 1
@@ -56,7 +57,8 @@ class Sketch(nn.Module):
         self.register_buffer("signs", signs.to(torch.get_default_device()))
 
     def forward(self, x: Tensor) -> Tensor:
-        return count_sketch(x, self.order, self.signs, self.out_features)
+        sketch = count_sketch(x, self.order, self.signs, self.out_features)
+        return l2_normalize(sketch) if self.normalize else sketch
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}"

@@ -1,6 +1,5 @@
 """Second-order pooling as a stage over local features, and as a drop-in for global average pooling."""
 
-import math
 from typing import Any
 
 import torch
@@ -74,8 +73,6 @@ class SecondOrder(nn.Module):
         torch.Size([2, 36])
     """
 
-    on_diagonal: Tensor
-
     def __init__(
         self,
         in_features: int,
@@ -94,8 +91,7 @@ class SecondOrder(nn.Module):
         self.in_features, self.mode, self.iterations, self.eps = in_features, mode, iterations, eps
         self.alpha = (0.5 if mode == "max" else 1.0) if alpha is None else alpha
         self.frobenius = frobenius
-        self.register_buffer("on_diagonal", upper(torch.eye(in_features, dtype=torch.bool)[None])[0], persistent=False)
-        width = len(self.on_diagonal)
+        width = in_features * (in_features + 1) // 2
         self.out_features = width if out_features is None else out_features
         self.sketch = nn.Identity() if self.out_features == width else Sketch(width, self.out_features, seed)
 
@@ -109,7 +105,8 @@ class SecondOrder(nn.Module):
             pooled = second_order_max(unit_rms(x, mask), mask)
         pooled = power_normalize(pooled, self.alpha)
         if self.frobenius:
-            pooled = pooled * torch.where(self.on_diagonal, 1, pooled.new_full((), math.sqrt(2)))
+            identity = torch.eye(self.in_features, dtype=pooled.dtype, device=pooled.device)
+            pooled = pooled * upper((2 - identity).sqrt()[None])
         return l2_normalize(self.sketch(pooled))
 
     def extra_repr(self) -> str:

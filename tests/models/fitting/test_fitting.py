@@ -10,7 +10,8 @@ from torch.utils.data import DataLoader, TensorDataset
 from ssnet_torch import fit
 from ssnet_torch.models.fitting.sampling import RowSample
 from ssnet_torch.nn import PCA, SecondOrderPool
-from ssnet_torch.nn.containers import Branches, Chain
+from ssnet_torch.nn.containers import Chain
+from ssnet_torch.nn.parts import Branches
 
 
 class Backwards(nn.Module):

@@ -65,23 +65,23 @@ def test_recipe_learns_saves_takes_any_image_and_trains(recipe, changes, tmp_pat
 def test_each_stage_of_ssnet_is_at_work(change):
     if "slic_backend" in change:
         pytest.importorskip("fast_slic")
-    model = fitted("ssnet", SMALL | {"scales": [128]}, num_classes=0)
-    other = create_model("ssnet", BACKBONE, pretrained=False, **SMALL | {"scales": [128]} | change)
-    other.load_state_dict(model.state_dict())
+    model = fitted("ssnet", SMALL | {"scales": [128], "cells": False}, num_classes=0)
+    other = create_model("ssnet", BACKBONE, pretrained=False, **SMALL | {"scales": [128], "cells": False} | change)
+    other.load_state_dict({key: value for key, value in model.state_dict().items() if "lengths" not in key})
     images = F.interpolate(torch.rand(2, 3, 5, 5), 64, mode="bilinear")
     assert (model(images) - other(images)).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("switch", ["second_order", "whole_image", "standardize"])
+@pytest.mark.parametrize("switch", ["second_order", "cells", "standardize"])
 def test_ssnet_learns_without_a_part(switch):
     images, labels = labelled(3, first=50)
-    whole, without = fitted("ssnet", SMALL), fitted("ssnet", SMALL | {switch: 0 if switch == "whole_image" else False})
+    whole, without = fitted("ssnet", SMALL), fitted("ssnet", SMALL | {switch: False})
     assert (without(images).argmax(1) == labels).float().mean() > 0.85
     a, b = (model.describe(images) for model in (whole, without))
     assert (a @ a.T - b @ b.T).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize(("stages", "layers"), [(1, (-1,)), (2, (-2, -1)), (4, (-3, -2, -1))])
+@pytest.mark.parametrize(("stages", "layers"), [(1, (-1,)), (2, (-2, -1)), (5, (-4, -3, -2, -1))])
 def test_ssnet_reads_as_many_layers_as_there_are(stages, layers):
     class Stages(nn.Conv2d):
         def forward(self, x):

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from ssnet_torch import fit
 from ssnet_torch.functional import flatten_maps
 from ssnet_torch.nn import PCA, Averages, WholeImage
-from ssnet_torch.nn.containers import Branches
+from ssnet_torch.nn.parts import Branches
 
 
 def layers(count):
