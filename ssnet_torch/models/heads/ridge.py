@@ -1,118 +1,208 @@
-"""Ridge regression onto 0/1 targets, with its penalty chosen by exact leave-one-out validation."""
+"""Linear heads under a ridge penalty, in closed form and with exact held-out scores.
 
-from collections.abc import Callable
+Both kinds invert ``S + penalty * I``, where S is the scatter of the descriptors. Multi-label data gets ridge
+regression, with S taken about the mean. Single-label data gets linear discriminant analysis, with S taken about the
+class means. docs/head.md has the formulas.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ssnet_torch.kernels.product import product
 from ssnet_torch.models.fitting.sampling import sample_positions
-from ssnet_torch.models.heads.calibration import Solution, calibrate
-from ssnet_torch.models.heads.centred import Centred
+from ssnet_torch.models.heads.calibration import Solution
+from ssnet_torch.models.heads.folds import balanced_sample, class_sizes
+from ssnet_torch.models.heads.scaled import Scaled, add_gram, mirror, row_blocks
 from ssnet_torch.models.heads.spool import Spool
 
-# The largest eigenproblem that is solved; past it, the penalty comes from a subset and the rest is iterative.
-DIRECT_LIMIT = 6000
-# Relative to the descriptors' total variance.
-_PENALTIES = [10 ** (power / 2) for power in range(-6, 7)]
-# Leave-one-out holds float64 copies of the images that it scores, which this keeps to about 2 GB.
+# The largest n x n and F x F systems that are solved. Past both, descriptors are projected to MAX_WIDTH values.
+MAX_ROWS = 10_000
+MAX_WIDTH = 6000
+# Held-out scores are kept for as many images as this many values allow.
 _SCORED_VALUES = 2**26
-# Iterating ends when a step lowers every class's objective by less than this share of it.
-_TOLERANCE = 1e-3
 
 
-class _Direct(NamedTuple):
-    """A solution, its penalty, and the eigendecomposition of the Gram matrix that they came from."""
+class Factored(NamedTuple):
+    """A solved system.
 
-    solution: Solution
-    penalty: float
-    values: Tensor
-    vectors: Tensor
+    Attributes:
+        weight: ``(K, F)``, or ``(K, n)`` on rows of the Gram matrix.
+        mean_scores: ``(K, K)`` products of the class means with the weights; ``(1, K)`` for multi-label data.
+        influence: From ``(B, G)`` rows to their ``(B, G, G)`` blocks of the inverse within-class Gram matrix, and
+            their ``(B, G, K)`` weights as rows of the Gram matrix. Held-out scores follow from these two.
+    """
 
-
-def solve_ridge(x: Tensor | Spool, targets: Tensor, multilabel: bool) -> Solution:
-    """Solve for ``(n, F)`` descriptors, on the device and in the precision of the ``(n, K)`` targets."""
-    centred = Centred(x, targets)
-    if min(x.shape) <= DIRECT_LIMIT:
-        return _direct(centred, targets, multilabel).solution
-    rows = sample_positions(len(x), DIRECT_LIMIT)
-    subset = Centred(centred.take(rows), targets)
-    start = _direct(subset, targets[rows], multilabel)
-    precondition = _preconditioner(subset, start, share=len(rows) / len(x))
-    weight = _conjugate_gradients(centred, (targets - targets.mean(0)).T, start, precondition)
-    return Solution(weight, targets.mean(0) - weight @ centred.mean, start.solution.held_out, rows)
+    weight: Tensor
+    mean_scores: Tensor
+    influence: Callable[[Tensor], tuple[Tensor, Tensor]]
 
 
-def _direct(x: Centred, targets: Tensor, multilabel: bool) -> _Direct:
-    n, width = x.shape
-    dual = n <= width
-    values, vectors = torch.linalg.eigh(x.lower_gram(dual))
-    values = values.clamp(min=0)
-    variance = float(values.sum()) / n or 1.0
-    centred = targets.double() - targets.double().mean(0)
-    # The hat matrix is 1/n + basis @ diag(gain / (values + penalty)) @ basis.T.
-    if dual:
-        rows, basis, gain, projected = torch.arange(n), vectors, values, vectors.T @ centred
+def solve_ridge(x: Scaled, labels: Tensor, groups: Tensor, penalty: float) -> Solution:
+    """Solve for ``(n,)`` classes numbered from 0 with none missing, or ``(n, K)`` multi-label targets."""
+    count, width = x.shape
+    if width <= min(count, MAX_WIDTH):
+        solution = read_out(_factor_scatter(x, labels, penalty), labels, groups, penalty)
+    elif count <= MAX_ROWS:
+        solution = read_out(factor_gram(x.gram(), labels, penalty), labels, groups, penalty)
+        solution.weight = x.combine(solution.weight)
     else:
-        rows, gain = sample_positions(n, _SCORED_VALUES // width), torch.ones_like(values)
-        basis = product(x.take(rows).to(vectors), vectors)
-        projected = (x.combine(centred.T) @ vectors).T
-    squares, scored = basis.square(), targets[rows]
-
-    def leave_one_out(penalty: float) -> Tensor:
-        shrink = gain / (values + penalty)
-        residual = centred[rows] - product(basis, shrink[:, None] * projected)
-        return scored - residual / (1 - 1 / n - squares @ shrink).clamp(min=1e-12)[:, None]
-
-    penalties = [variance * relative for relative in _PENALTIES]
-    penalty = min(penalties, key=lambda value: calibrate(leave_one_out(value), scored, multilabel)[2])
-    solved = (vectors @ (projected / (values + penalty)[:, None])).T
-    weight = (x.combine(solved) if dual else solved).to(targets)
-    solution = Solution(weight, targets.mean(0) - weight @ x.mean, leave_one_out(penalty).to(targets), rows)
-    return _Direct(solution, penalty, values, vectors)
+        solution = _solve_projected(x, labels, groups, penalty)
+    solution.weight, solution.bias = x.unscale(solution.weight, solution.bias)
+    return solution
 
 
-def _preconditioner(subset: Centred, start: _Direct, share: float) -> Callable[[Tensor], Tensor]:
-    """The inverse of the subset's normal matrix, up to a factor, by Woodbury's identity."""
-    # A typical eigenvalue stands for the directions that the subset misses. The floor keeps rounding errors small.
-    ridge = share * start.penalty + 0.5 * start.values.median() + 1e-5 * start.values[-1]
+def _solve_projected(x: Scaled, labels: Tensor, groups: Tensor, penalty: float) -> Solution:
+    """Nystrom's method: solve within the span of a sample of the descriptors."""
+    rows = balanced_sample(labels, groups, MAX_WIDTH)
+    basis = x.centre.new_empty(len(rows), x.shape[1])
+    for block in row_blocks(len(rows), len(x.centre)):
+        basis[block] = x[rows[block]]
+    root = _cholesky(mirror(add_gram(basis.new_zeros(len(rows), len(rows)), basis)).double(), 1e-3).to(basis)
+    with tempfile.TemporaryFile() as file:
+        spool = Spool(file, len(rows), exact=MAX_ROWS)
+        for block in row_blocks(x.shape[0], len(x.centre)):
+            spool.append(torch.linalg.solve_triangular(root, basis @ x[block].T, upper=False).T.cpu())
+        projected = Scaled(spool.finish(), basis.new_zeros(len(rows)), basis.new_ones(len(rows)))
+        solution = read_out(_factor_scatter(projected, labels, penalty), labels, groups, penalty)
+    solution.weight = torch.linalg.solve_triangular(root, solution.weight.to(root), upper=False, left=False) @ basis
+    return solution
 
-    def apply(residual: Tensor) -> Tensor:
-        scores = torch.cat([product(residual, block.T) for _, block in subset.blocks()], dim=1).double()
-        weights = product(product(scores, start.vectors) / (start.values + ridge), start.vectors.T)
-        return residual - subset.combine(weights.to(residual))
 
-    return apply
+def _cholesky(matrix: Tensor, penalty: float | Tensor) -> Tensor:
+    """Of the matrix plus the penalty, which is added in place."""
+    matrix.diagonal().add_(penalty)
+    return torch.linalg.cholesky(matrix)
 
 
-def _conjugate_gradients(
-    x: Centred, targets: Tensor, start: _Direct, precondition: Callable[[Tensor], Tensor]
-) -> Tensor:
-    """Solve the normal equations for ``(K, n)`` targets, with one pass over the descriptors a step."""
+def _strata(labels: Tensor, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The set about whose mean each row's scatter is taken, and the sets' sizes as a column."""
+    strata = labels if labels.ndim == 1 else torch.zeros(len(labels), dtype=torch.int64)
+    return strata.to(device), strata.bincount().double()[:, None].to(device)
 
-    def dot(a: Tensor, b: Tensor) -> Tensor:
-        return (a * b).sum(1, keepdim=True)
 
-    weight, penalty, tiny = start.solution.weight.clone(), start.penalty, torch.finfo(targets.dtype).tiny
-    residual, objective = -penalty * weight, penalty * dot(weight, weight)
-    for span, block in x.blocks():
-        errors = targets[:, span] - product(weight, block.T)
-        residual = product(errors, block, residual)
-        objective += dot(errors, errors)
-    direction = precondition(residual)
-    size = dot(residual, direction)
-    for _ in range(300):
-        image = penalty * direction
-        for _, block in x.blocks():
-            image = product(product(direction, block.T), block, image)
-        step = size / dot(direction, image).clamp(min=tiny)
-        weight += step * direction
-        objective -= step * size
-        if (step * size <= _TOLERANCE * objective.abs()).all():
-            break
-        residual -= step * image
-        steepest = precondition(residual)
-        size, before = dot(residual, steepest), size
-        direction = steepest + size / before.clamp(min=tiny) * direction
-    return weight
+def _sums(x: Tensor, strata: Tensor, count: int) -> Tensor:
+    # In float64 this is repeatable on every device, which index_add is not.
+    return x.new_zeros(count, x.shape[1]).index_put_((strata,), x, accumulate=True)
+
+
+def _averaging(strata: Tensor, sizes: Tensor) -> Tensor:
+    """Each row's share in each mean."""
+    return (strata[..., None] == torch.arange(len(sizes), device=sizes.device)) / sizes.T
+
+
+def _same_share(strata: Tensor, sizes: Tensor) -> Tensor:
+    """For ``(B, G)`` strata, each row's ``(B, G, G)`` share in the mean of each other row's stratum."""
+    return (strata[:, :, None] == strata[:, None]) / sizes[strata]
+
+
+def factor_gram(gram: Tensor, labels: Tensor, penalty: float | Tensor) -> Factored:
+    """Solve through the ``(n, n)`` float64 Gram matrix, which is overwritten. It is differentiable."""
+    strata, sizes = _strata(labels, gram.device)
+    to_means = _sums(gram, strata, len(sizes)) / sizes
+    among_means = _sums(to_means.T, strata, len(sizes)) / sizes
+    within_to_means = to_means.T - among_means[strata]
+    gram -= to_means[strata]
+    gram -= within_to_means[:, strata]
+    inverse = torch.cholesky_inverse(_cholesky(gram, penalty))
+    if labels.ndim == 2:
+        targets = labels.to(gram)
+        weight = inverse @ (targets - targets.mean(0))
+    else:
+        weight = _averaging(strata, sizes) - inverse @ within_to_means
+
+    def influence(rows: Tensor) -> tuple[Tensor, Tensor]:
+        rows = rows.to(gram.device)
+        return inverse[rows[:, :, None], rows[:, None]] - _same_share(strata[rows], sizes) / penalty, weight[rows]
+
+    return Factored(weight.T, to_means @ weight, influence)
+
+
+def _factor_scatter(x: Scaled, labels: Tensor, penalty: float) -> Factored:
+    """Solve through the ``(F, F)`` scatter matrix."""
+    strata, sizes = _strata(labels, x.centre.device)
+    blocks, width = row_blocks(x.shape[0], len(x.centre)), x.shape[1]
+    means = sum(_sums(x[rows].double(), strata[rows], len(sizes)) for rows in blocks) / sizes
+    scatter = means.new_zeros(width, width)
+    right = penalty * means.T if labels.ndim == 1 else means.new_zeros(width, labels.shape[1])
+    for rows in blocks:
+        within = (x[rows] - means[strata[rows]]).T
+        add_gram(scatter, within)
+        if labels.ndim == 2:
+            right += within @ labels[rows].to(within)
+    root = _cholesky(mirror(scatter), penalty)
+    weight = torch.cholesky_solve(right, root)
+    prevalence = labels.sum(0).to(means) / len(labels)
+
+    def influence(rows: Tensor) -> tuple[Tensor, Tensor]:
+        within = x[rows.flatten()].view(*rows.shape, width) - means[strata[rows]]
+        white = torch.linalg.solve_triangular(root, within.flatten(0, 1).T, upper=False).T.reshape(within.shape)
+        kept = torch.eye(rows.shape[1]).to(root) - _same_share(strata[rows], sizes) - white @ white.mT
+        goal = _averaging(strata[rows], sizes) if labels.ndim == 1 else (labels[rows].to(root) - prevalence) / penalty
+        return kept / penalty, goal - within @ weight / penalty
+
+    return Factored(weight.T, means @ weight, influence)
+
+
+def read_out(system: Factored, labels: Tensor, groups: Tensor, penalty: float | Tensor) -> Solution:
+    """The head of a solved system, and each image's scores from the head without that image's group."""
+    weight, device = system.weight, system.weight.device
+    blocks = list(_group_blocks(groups, *weight.shape))
+    rows, order = torch.cat([block.flatten() for block in blocks]).sort()
+
+    def influence(block: Tensor) -> tuple[Tensor, Tensor]:
+        inverse, shares = system.influence(block)
+        # The block is singular where a group holds a whole class.
+        return torch.linalg.inv(inverse + torch.eye(block.shape[1]).to(inverse) * 1e-10 / penalty), shares
+
+    if labels.ndim == 2:
+        residuals = torch.cat([torch.matmul(*influence(block)).flatten(0, 1) for block in blocks])
+        bias = labels.sum(0).to(weight) / len(labels) - system.mean_scores[0]
+        return Solution(weight, bias, labels[rows].to(weight) - residuals[order], rows)
+
+    between = system.mean_scores + torch.diag(penalty / labels.bincount().to(weight))
+    sizes = class_sizes(labels, groups).to(device)
+    scores = torch.cat([_distances(*influence(block), between, labels[block].to(device)) for block in blocks])
+    # The mean of m images lies further from any image than the true mean does, by variance / m on average.
+    # Taking that off again is what gives rare classes, and the held-out image's own, an equal chance.
+    own = labels[torch.cat([block.flatten() for block in blocks])].to(device)
+    scored = sizes[own] > 1
+    spreads = scores.gather(1, own[:, None])[:, 0] * (1 - 1 / sizes[own])
+    variance = spreads[scored].mean() if scored.any() else 1.0
+    parts = scores.split([block.numel() for block in blocks])
+    scores = torch.cat(
+        [_scores(part, variance, sizes, labels[block].to(device)) for part, block in zip(parts, blocks, strict=True)]
+    )
+    unit = len(labels) / variance
+    bias = (variance / sizes - between.diagonal()) / 2
+    return Solution(unit * (weight - weight.mean(0)), unit * (bias - bias.mean()), unit * scores[order], rows)
+
+
+def _group_blocks(groups: Tensor, classes: int, width: int) -> Iterator[Tensor]:
+    """The rows to score, in ``(B, G)`` blocks of B groups with G rows each."""
+    sizes, order = groups.bincount(), groups.argsort(stable=True)
+    chosen = sample_positions(len(sizes), max(1, _SCORED_VALUES // classes * len(sizes) // len(groups)))
+    starts, sizes = (sizes.cumsum(0) - sizes)[chosen], sizes[chosen]
+    for size in sizes.unique().tolist():
+        rows = order[starts[sizes == size, None] + torch.arange(size)]
+        yield from (rows[block] for block in row_blocks(len(rows), 4 * size * max(size, classes, width)))
+
+
+def _distances(inverse: Tensor, shares: Tensor, between: Tensor, own: Tensor) -> Tensor:
+    """``(B * G, K)`` squared Mahalanobis distances to the class means, with each row's whole group left out."""
+    lengths, moved = between.diagonal(), inverse @ shares
+    rest = torch.eye(own.shape[1]).to(shares) - shares.gather(2, own[:, None].expand(-1, own.shape[1], -1)).mT
+    of_means = lengths[own][..., None] - 2 * between[own] + lengths
+    of_rows = (rest @ inverse * rest).sum(2, keepdim=True) + 2 * rest @ moved + (shares * moved).sum(1, keepdim=True)
+    return (of_means + of_rows).flatten(0, 1)
+
+
+def _scores(distances: Tensor, variance: float | Tensor, sizes: Tensor, own: Tensor) -> Tensor:
+    """Centred scores from held-out distances. A class that left with the group gets the row's lowest."""
+    in_group = (own[..., None] == torch.arange(len(sizes), device=own.device)).any(1)
+    left = (sizes - in_group.double()).repeat_interleave(own.shape[1], dim=0)
+    scores = ((variance / left.clamp(min=1) - distances) / 2).where(left > 0, 0)
+    scores = (scores - scores.sum(1, keepdim=True) / (left > 0).sum(1, keepdim=True).clamp(min=1)).where(left > 0, 0)
+    return scores.where(left > 0, scores.amin(1, keepdim=True) - 1e-6 * variance)

@@ -32,12 +32,21 @@ class Spool:
 
     def split(self, step: int) -> Iterator[Tensor]:
         """Blocks of at most ``step`` rows. Each has its own mapping, so its pages leave memory when it is dropped."""
-        offset = 0
-        for count, dtype in (self.exact, self.dtype), (len(self) - self.exact, torch.bfloat16):
+        offset, exact = 0, min(self.exact, len(self))
+        for count, dtype in (exact, self.dtype), (len(self) - exact, torch.bfloat16):
             for start in range(0, count, step):
                 block = self._map(offset, min(step, count - start), dtype)
                 offset += block.nbytes
                 yield block
+
+    def __getitem__(self, rows: Tensor) -> Tensor:
+        """A copy of some rows."""
+        taken, start = torch.empty(len(rows), self.shape[1], dtype=self.dtype), 0
+        for block in self.split(len(self)):
+            inside = (start <= rows) & (rows < start + len(block))
+            taken[inside] = block[rows[inside] - start].to(self.dtype)
+            start += len(block)
+        return taken
 
     def _map(self, offset: int, count: int, dtype: torch.dtype) -> Tensor:
         shape = (count, self.shape[1] * dtype.itemsize)

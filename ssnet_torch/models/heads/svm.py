@@ -1,16 +1,19 @@
 """One-against-rest support vector machines on a Gram matrix, with C chosen by cross-validation."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.models.heads.calibration import Solution, calibrate
+from ssnet_torch.models.heads.folds import class_sizes, deal_folds, loss_weights
 
 # The Gram matrix of this many images takes 7 GB.
 MAX_IMAGES = 30_000
 # Relative to the descriptors' total variance in the kernel's space.
 _COSTS = (0.3, 3.0, 30.0)
-_FOLDS = 4
 
 
 def check_size(count: int) -> None:
@@ -22,25 +25,28 @@ def check_size(count: int) -> None:
         )
 
 
-def solve_svm(gram: Tensor, targets: Tensor, multilabel: bool) -> Solution:
-    """Solve for ``(n, K)`` 0/1 targets. The solution's weight is ``(K, n)``, and applies to rows of the kernel."""
-    kernel, positive = gram.cpu().double().numpy(), targets.cpu().numpy() > 0.5
-    variance = float(kernel.diagonal().mean() - kernel.mean()) or 1.0
-    # Dealing the images out in class order gives every fold its share of each class.
-    fold = np.empty(len(kernel), dtype=int)
-    fold[np.argsort(positive.argmax(1), kind="stable")] = np.arange(len(kernel)) % _FOLDS
+def solve_svm(gram_without: Callable[[int | None], Tensor], labels: Tensor, groups: Tensor) -> Solution:
+    """Solve for ``(n,)`` classes or ``(n, K)`` targets. The weight is ``(K, n)``, and applies to rows of the kernel.
 
-    def cross_validate(cost: float) -> Tensor:
-        scores = np.empty(positive.shape)
-        for held in (fold == index for index in np.unique(fold)):
-            weight, bias = _machines(kernel[np.ix_(~held, ~held)], positive[~held], cost)
+    ``gram_without(fold)`` is the Gram matrix of all the images, under settings that the fold had no say in.
+    """
+    positive = (labels > 0.5 if labels.ndim == 2 else F.one_hot(labels).bool()).numpy()
+    folds = deal_folds(labels, groups).numpy()
+    held_out = np.zeros((len(_COSTS), *positive.shape))
+    for fold in np.unique(folds).tolist():
+        kernel, held = gram_without(fold).cpu().double().numpy(), folds == fold
+        for scores, cost in zip(held_out, _COSTS, strict=True):
+            weight, bias = _machines(kernel[np.ix_(~held, ~held)], positive[~held], cost / _variance(kernel))
             scores[held] = kernel[np.ix_(held, ~held)] @ weight.T + bias
-        return torch.from_numpy(scores).to(targets)
+    weights = loss_weights(labels, class_sizes(labels, groups)) if labels.ndim == 1 else None
+    best = int(np.argmin([calibrate(torch.from_numpy(scores), labels, weights)[2] for scores in held_out]))
+    kernel = gram_without(None).cpu().double().numpy()
+    weight, bias = _machines(kernel, positive, _COSTS[best] / _variance(kernel))
+    return Solution(*map(torch.from_numpy, (weight, bias, held_out[best])), torch.arange(len(kernel)))
 
-    held_out = {cost / variance: cross_validate(cost / variance) for cost in _COSTS}
-    cost = min(held_out, key=lambda value: calibrate(held_out[value], targets, multilabel)[2])
-    weight, bias = (torch.from_numpy(part).to(targets) for part in _machines(kernel, positive, cost))
-    return Solution(weight, bias, held_out[cost], torch.arange(len(kernel)))
+
+def _variance(kernel: np.ndarray) -> float:
+    return float(kernel.diagonal().mean() - kernel.mean()) or 1.0
 
 
 def _machines(kernel: np.ndarray, positive: np.ndarray, cost: float) -> tuple[np.ndarray, np.ndarray]:
