@@ -1,9 +1,11 @@
 import math
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from sklearn.base import clone
+from sklearn.compose import make_column_transformer
 from sklearn.exceptions import NotFittedError
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
@@ -15,6 +17,7 @@ from ssnet_torch.estimators import ImageClassifier, ImageEncoder
 from tests.photos import BACKBONE, QUICK, SMALL, labelled, write_classes
 
 OPTIONS = {"backbone": BACKBONE, "settings": SMALL, "pretrained": False}
+PLAIN = OPTIONS | {"recipe": "gap", "settings": QUICK["gap"]}
 
 
 @pytest.fixture(scope="module")
@@ -81,3 +84,51 @@ def test_misuse_is_named(photos, tmp_path):
         ImageClassifier(**OPTIONS).predict(photos[0])
     with pytest.raises(UnreadableImage, match=r"(?s)gone\.jpg.*lost\.jpg"):
         ImageEncoder(**OPTIONS).fit([tmp_path / "gone.jpg", *photos[0], tmp_path / "lost.jpg"])
+    images, labels = labelled(2)
+    with pytest.raises(ValueError, match="missing labels"):
+        ImageClassifier(**PLAIN).fit(images, ["a", "b"] * 2 + [float("nan")] * 2)
+    classifier = ImageClassifier(**PLAIN).fit(images, labels)
+    with pytest.raises(ValueError, match="one image"):
+        classifier.predict(images[0].permute(1, 2, 0).numpy())
+    with pytest.raises(ValueError, match="NaN or inf for image 1"):
+        classifier.predict([images[0], images[1] * float("nan")])
+
+
+def test_random_state_follows_scikit_learn():
+    images = labelled(1)[0]
+
+    def described(state):
+        return ImageEncoder(**PLAIN, random_state=state).fit_transform(images).tolist()
+
+    assert described(3) == described(np.int64(3)) != described(None) != described(None)
+    assert described(np.random.RandomState(1)) == described(np.random.RandomState(1))
+
+
+def test_tables_go_in_and_come_out(photos):
+    pandas = pytest.importorskip("pandas")
+    table = pandas.DataFrame({"file": map(str, photos[0]), "kind": photos[1]}, index=range(12, 0, -1))
+    columns = make_column_transformer((ImageEncoder(**PLAIN), ["file"]), verbose_feature_names_out=False)
+    described = columns.set_output(transform="pandas").fit_transform(table)
+    assert list(described.columns[:2]) == ["imageencoder0", "imageencoder1"] and described.index.equals(table.index)
+    np.testing.assert_allclose(described, ImageEncoder(**PLAIN).fit_transform(photos[0]), atol=1e-6)
+    classifier = ImageClassifier(**PLAIN).fit(table[["file"]], table[["kind"]])
+    assert classifier.predict(table["file"]).tolist() == photos[1]
+
+
+def test_the_cache_serves_repeated_fits_and_never_prediction(tmp_path, monkeypatch):
+    monkeypatch.setenv("SSNET_CACHE", str(tmp_path))
+    (images, labels), others = labelled(2, first=70), labelled(2, first=80)[0]
+    classifier = ImageClassifier(**PLAIN, device="cpu").fit(images, labels)
+    assert not list(tmp_path.iterdir())
+    classifier.fit(images, labels)
+    stored = set(tmp_path.rglob("*"))
+    classifier.set_params(cache=True).predict(others)
+    assert stored and set(tmp_path.rglob("*")) == stored
+
+
+def test_threads_predict_as_one_does(photos):
+    classifier = ImageClassifier(**PLAIN, batch_size=1).fit(*photos)
+    expected = classifier.predict_proba(photos[0])
+    with ThreadPoolExecutor(4) as pool:
+        found = list(pool.map(classifier.predict_proba, [photos[0][i : i + 3] for i in range(0, 12, 3)] * 2))
+    np.testing.assert_allclose(np.concatenate(found), np.tile(expected, (2, 1)), atol=1e-6)

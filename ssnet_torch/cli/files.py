@@ -30,28 +30,31 @@ def write_results(
 ) -> int:
     """Pass each readable image's path and result to ``write`` on rank 0, name the others, and give the status."""
     from ssnet_torch.data.folders import list_images
-    from ssnet_torch.data.images import none_readable
-    from ssnet_torch.data.places import check_not_among
+    from ssnet_torch.data.messages import first_few
     from ssnet_torch.models.inference import run_files
     from ssnet_torch.runtime.devices import autocast, print_device
-    from ssnet_torch.runtime.files import check_writable
     from ssnet_torch.runtime.ranks import rank_and_size
 
-    check_writable(args.out)
     paths = list_images(args.paths)
-    check_not_among(args.out, [args.checkpoint, *paths])
     device = _own_device(args)
     print_device(device)
     model.to(device)
     failures: list[str] = []
+    cure = (
+        "its training may have diverged, so fit it again" if args.precision == "32-true" else "try --precision 32-true"
+    )
 
     def results() -> Iterator[tuple[Path, "Tensor"]]:
         with autocast(device, args.precision):
             for outputs in run_files(model, paths, function, batch_size=args.batch_size, num_workers=args.num_workers):
                 failures.extend(outputs.failures)
-                yield from zip(outputs.paths, outputs.values, strict=True)
+                for path, values in zip(outputs.paths, outputs.values, strict=True):
+                    if values.isfinite().all():
+                        yield path, values
+                    else:
+                        failures.append(f"The model gave NaN or inf for {path}: {cure}.")
         if len(failures) == len(paths):
-            raise none_readable(failures)
+            raise ValueError("No image gave a result:\n" + first_few(failures, "\n"))
 
     if rank_and_size()[0] > 0:
         for _ in results():
@@ -75,6 +78,8 @@ def _own_device(args: argparse.Namespace) -> "torch.device":
 
 def report_failures(failures: list[str]) -> int:
     """Name the files that could not be read, and give the command's exit status."""
-    for failure in failures:
-        print(failure, file=sys.stderr)
+    from ssnet_torch.data.messages import first_few
+
+    if failures:
+        print(first_few(failures, "\n", shown=50), file=sys.stderr)
     return int(bool(failures))

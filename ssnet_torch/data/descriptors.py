@@ -11,6 +11,10 @@ from torch import Tensor
 
 from ssnet_torch.runtime.files import atomic_path
 
+SUFFIXES = (".npz", ".pt", ".pth")
+# Both formats are zip files whose first entry starts with the paths.
+SIGNATURE = rb"^PK(.{28}paths\.npy|.*data\.pkl.*\}q\x00\(X\x05\x00\x00\x00paths)"
+
 
 def write_descriptors(path: str | os.PathLike[str], results: Iterable[tuple[Path, Tensor]]) -> None:
     """Save ``paths`` and float32 ``descriptors``: for ``torch.load`` in a .pt or .pth file, else for ``numpy.load``."""

@@ -2,8 +2,11 @@
 
 import itertools
 import os
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+
+from ssnet_torch.runtime.files import check_writable
 
 
 def unused_path(path: Path, suffix: str = "") -> Path:
@@ -28,3 +31,28 @@ def check_not_among(target: str | os.PathLike[str], inputs: Iterable[str | os.Pa
     """Refuse to write over a file that is being read, under any of its names."""
     if Path(target).exists() and any(Path(file).exists() and Path(target).samefile(file) for file in inputs):
         raise ValueError(f"That would overwrite {target}, which is one of the inputs: name another file.")
+
+
+def check_output(target: str | os.PathLike[str], signature: bytes, suffixes: Sequence[str] = ()) -> None:
+    """Find out before long work that a result can be written, and would replace nothing but an earlier one like it.
+
+    Args:
+        target: The file to write.
+        signature: A regular expression that is found in the first kilobyte of such a result.
+        suffixes: If given, the name must end in one of these or in none, so that it does not promise another format.
+    """
+    check_writable(target)
+    path = Path(target)
+    if path.exists() and path.stat().st_size:
+        with path.open("rb") as file:
+            if not re.search(signature, file.read(1024), re.DOTALL):
+                raise ValueError(
+                    f"That would overwrite {target}, which is not an earlier result of this command: name another file."
+                )
+    if suffixes and path.suffix.lower() not in ("", *suffixes):
+        raise ValueError(f"Cannot write {target} as a {path.suffix} file: end its name in {' or '.join(suffixes)}.")
+
+
+def table_signature(columns: Sequence[str]) -> bytes:
+    """For :func:`check_output`: a CSV file whose header starts with these columns."""
+    return rb"^(\xef\xbb\xbf)?" + re.escape(",".join(columns).encode())

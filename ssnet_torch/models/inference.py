@@ -96,6 +96,15 @@ def run_files(
         yield from step
 
 
+def logits_and_novelty(model: Any, inputs: Any) -> Tensor:
+    """A classifier's ``(B, K)`` logits from one pass, with a further column if it measures novelty."""
+    descriptors = model.describe(inputs)
+    logits = model.head(descriptors).float()
+    if getattr(model, "novelty", None) is None:
+        return logits
+    return torch.cat([logits, model.novelty(descriptors, logits)[:, None].float()], dim=1)
+
+
 def read_for(model: nn.Module, images: ImageSet) -> ImageSet:
     """The same set, read no larger than a model needs and on its intensity scale. The model may be wrapped."""
     inner = next((m for m in model.modules() if isinstance(m, ImageModel) or hasattr(m, "pretrained_cfg")), model)

@@ -1,0 +1,76 @@
+"""``ssnet predict`` and ``ssnet extract``."""
+
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from ssnet_torch import create_model, fit, load, save
+from ssnet_torch.cli import main
+from ssnet_torch.data import image_loader, open_data, read_image
+from tests.photos import BACKBONE, CLASSES, write_classes
+
+
+def small():
+    return create_model("gap", BACKBONE, 3, pretrained=False, scales=[32])
+
+
+@pytest.fixture(scope="module")
+def fitted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fitted")
+    save(fit(small(), image_loader(open_data(write_classes(folder / "photos", [8, 8, 8]))["train"])), folder / "m.ckpt")
+    write_classes(folder / "new", [1, 1, 1], first=50)
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def _work_on_a_copy(fitted, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(fitted, tmp_path / "work"))
+
+
+def predicted(*options, checkpoint="m.ckpt"):
+    assert main(["predict", checkpoint, "new", "--device", "cpu", *options]) == 0
+    return list(csv.DictReader(Path("predictions.csv").read_text().splitlines()))
+
+
+def test_top_gives_the_likeliest_classes_in_order(capsys):
+    rows = predicted("--top", 9)
+    assert capsys.readouterr().err == "Device: cpu\n"
+    assert list(rows[0]) == ["path", "label", "score", "novelty", "label_2", "score_2", "label_3", "score_3"]
+    chances = load("m.ckpt")([read_image(row["path"]) for row in rows]).softmax(1).tolist()
+    for row, expected in zip(rows, chances, strict=True):
+        found = {row[f"label{end}"]: float(row[f"score{end}"]) for end in ("", "_2", "_3")}
+        assert found == pytest.approx(dict(zip(CLASSES, expected, strict=True)), abs=1e-4)
+        assert list(found.values()) == sorted(found.values(), reverse=True)
+
+
+@pytest.mark.parametrize(("command", "own"), [("predict", "a.csv"), ("extract", "a.npz"), ("extract", "a.pt")])
+def test_a_result_replaces_only_an_earlier_result(command, own, capsys):
+    Path("labels.csv").write_text("path,labels\na.jpg,cat\n")
+    np.savez("mine.npz", weights=np.ones(3))
+    for target in (shutil.copy("m.ckpt", "other.pt"), "photos/down/0.png", "labels.csv", "mine.npz"):
+        before = Path(target).read_bytes()
+        assert main([command, "m.ckpt", "new", "--out", target]) == 1
+        assert "would overwrite" in capsys.readouterr().err and Path(target).read_bytes() == before
+    assert [main([command, "m.ckpt", "new", "--out", own]) for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize(("command", "out", "cure"), [("extract", "d.npy", ".npz"), ("predict", "d.xlsx", ".csv")])
+def test_a_name_that_promises_another_format_is_refused(command, out, cure, capsys):
+    assert main([command, "m.ckpt", "new", "--out", out]) == 1
+    assert f"end its name in {cure}" in capsys.readouterr().err and not Path(out).exists()
+
+
+@pytest.mark.parametrize("command", ["predict", "extract"])
+def test_nan_is_never_written(command, capsys):
+    model = load("m.ckpt")
+    with torch.no_grad():
+        # Finite weights, which overflow only when the model runs.
+        for parameter in model.backbone.parameters():
+            parameter.fill_(1e30)
+    save(model, "m.ckpt")
+    assert main([command, "m.ckpt", "new", "--out", "result"]) == 1
+    assert "NaN or inf for new" in capsys.readouterr().err and not Path("result").exists()
