@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, Self
 
 import numpy as np
-import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, ClassNamePrefixFeaturesOutMixin, TransformerMixin
 from sklearn.utils import Tags, check_random_state
 from sklearn.utils.multiclass import type_of_target
@@ -19,6 +18,7 @@ from ssnet_torch.data.sources import readable
 from ssnet_torch.models.fitting.driver import solved_model
 from ssnet_torch.models.inference import logits_and_novelty, outputs_for
 from ssnet_torch.models.labels import probabilities
+from ssnet_torch.models.registry import DEFAULT_RECIPE
 from ssnet_torch.runtime.devices import usable_device
 
 __all__ = ["ImageClassifier", "ImageEncoder"]
@@ -30,7 +30,7 @@ _recent_fits: collections.deque[set[int]] = collections.deque(maxlen=2)
 class _ImageEstimator(BaseEstimator):
     def __init__(
         self,
-        recipe: str = "ssnet",
+        recipe: str = DEFAULT_RECIPE,
         backbone: Any = None,
         *,
         settings: dict[str, Any] | None = None,
@@ -61,9 +61,11 @@ class _ImageEstimator(BaseEstimator):
             tags.classifier_tags.multi_label = True
         return tags
 
-    def _fit(self, images: ImageSet) -> Self:
+    def _fit(self, images: ImageSet) -> str | bool:
+        """Returns the feature cache that it used."""
         seed, device = self.random_state, usable_device(self.device)
         images = readable({"train": images})["train"]
+        cache = self.cache if self.cache is not None else device.type == "cpu" and _fitted_before(images)
         model = solved_model(
             self.recipe,
             self.backbone,
@@ -73,17 +75,19 @@ class _ImageEstimator(BaseEstimator):
             device=device,
             seed=int(seed if isinstance(seed, numbers.Integral) else check_random_state(seed).randint(2**31 - 1)),
             batch_size=self.batch_size,
-            cache=device.type == "cpu" and _fitted_before(images) if self.cache is None else self.cache,
+            cache=cache,
             progress=self.verbose,
         )
         # Left in eval mode, the model has no state for predictions on several threads to switch under each other.
         self.model_ = model.eval()
-        return self
+        return cache
 
-    def _outputs(self, X: Any, function: Callable[[Any], Tensor] | None = None) -> Tensor:
+    def _outputs(self, X: Any, function: Callable[[Any], Tensor] | None = None, cache: str | bool = False) -> Tensor:
         check_is_fitted(self)
         images = ImageSet.from_paths(X)
-        outputs = outputs_for(self.model_, images, function, batch_size=self.batch_size, progress=self.verbose)
+        outputs = outputs_for(
+            self.model_, images, function, batch_size=self.batch_size, cache=cache, progress=self.verbose
+        )
         if failed := (~outputs.isfinite().all(1)).nonzero()[:, 0].tolist():
             raise ValueError(f"The model gave NaN or inf for {first_few(map(images.title, failed))}: check its pixels.")
         return outputs
@@ -140,7 +144,8 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
             raise ValueError(f"y must hold class labels, or be a matrix of zeros and ones; it looks {kind}.")
         if len(self.classes_) < 2:
             raise ValueError("All the images have the same label, and a classifier needs at least two classes.")
-        return self._fit(ImageSet.from_paths(X, labels, [str(name) for name in self.classes_]))
+        self._fit(ImageSet.from_paths(X, labels, [str(name) for name in self.classes_]))
+        return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """``(n, K)`` probabilities."""
@@ -154,7 +159,7 @@ class ImageClassifier(ClassifierMixin, _ImageEstimator):
     def novelty(self, X: Any) -> np.ndarray:
         """``(n,)`` from 0 to 1: the share of held-out training images that look more familiar than each image."""
         check_is_fitted(self)
-        if getattr(self.model_, "novelty", None) is None:
+        if self.model_.novelty is None:
             raise ValueError("This classifier does not measure novelty: fit it to more images.")
         return self._outputs(X, lambda images: logits_and_novelty(self.model_, images))[:, -1].numpy()
 
@@ -169,7 +174,13 @@ class ImageEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEsti
     """
 
     def fit(self, X: Any, y: Any = None) -> Self:
-        return self._fit(ImageSet.from_paths(X))
+        self._fit(ImageSet.from_paths(X))
+        return self
+
+    def fit_transform(self, X: Any, y: Any = None) -> np.ndarray:
+        """The descriptors of the training images, which unlike others may come from the feature cache."""
+        images = ImageSet.from_paths(X)
+        return self._outputs(images.items, cache=self._fit(images)).float().numpy()
 
     @property
     def _n_features_out(self) -> int:
@@ -177,4 +188,4 @@ class ImageEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEsti
 
     def transform(self, X: Any) -> np.ndarray:
         """``(n, F)`` float32 descriptors."""
-        return self._outputs(X).to(torch.float32).numpy()
+        return self._outputs(X).float().numpy()

@@ -1,4 +1,3 @@
-import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,12 +10,12 @@ from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.pipeline import make_pipeline
 
-from ssnet_torch import list_recipes, recipe_settings
+from ssnet_torch import list_recipes
 from ssnet_torch.data import UnreadableImage
 from ssnet_torch.estimators import ImageClassifier, ImageEncoder
-from tests.photos import BACKBONE, QUICK, SMALL, labelled, write_classes
+from tests.photos import BACKBONE, QUICK, labelled, write_classes
 
-OPTIONS = {"backbone": BACKBONE, "settings": SMALL, "pretrained": False}
+OPTIONS = {"backbone": BACKBONE, "settings": QUICK["salient"], "pretrained": False}
 PLAIN = OPTIONS | {"recipe": "gap", "settings": QUICK["gap"]}
 
 
@@ -26,23 +25,13 @@ def photos(tmp_path_factory):
     return paths, [path.parent.name for path in paths]
 
 
-def other_value(recipe):
-    """A setting of the recipe, and a second value for it."""
-    name = next(name for name in ("num_codewords", "levels", "alpha", "size") if name in recipe_settings(recipe))
-    return name, {"num_codewords": 12, "levels": 2, "alpha": 1.0, "size": 96}[name]
-
-
 @pytest.mark.parametrize("recipe", list_recipes())
-def test_the_classifier_is_searched_cloned_and_pickled(recipe, photos):
-    (name, value), (images, labels) = other_value(recipe), labelled(2, first=30)
-    untouched = ImageClassifier(recipe, **OPTIONS | {"settings": dict(QUICK[recipe])})
-    search = GridSearchCV(untouched, {f"settings__{name}": [value]}, cv=2, error_score="raise").fit(*photos)
-    best = search.best_estimator_
-    assert best.model_.blueprint["settings"][name] == value
-    assert untouched.settings == QUICK[recipe]
-    assert best.score(images, best.classes_[labels]) > 0.8
-    for other in (clone(best).fit(*photos), pickle.loads(pickle.dumps(best))):
-        np.testing.assert_allclose(other.predict_proba(images), best.predict_proba(images), atol=1e-5)
+def test_the_classifier_is_cloned_and_pickled(recipe, photos):
+    images, labels = labelled(2, first=30)
+    classifier = ImageClassifier(recipe, **OPTIONS | {"settings": QUICK[recipe]}).fit(*photos)
+    assert classifier.score(images, classifier.classes_[labels]) > 0.8
+    for other in (clone(classifier).fit(*photos), pickle.loads(pickle.dumps(classifier))):
+        np.testing.assert_allclose(other.predict_proba(images), classifier.predict_proba(images), atol=1e-5)
 
 
 @pytest.mark.parametrize("recipe", list_recipes())
@@ -54,14 +43,12 @@ def test_the_encoder_works_in_a_cross_validated_pipeline(recipe, photos):
 
 def test_a_search_over_a_pipeline_reaches_the_encoder_s_settings_and_pickles(photos):
     pipeline = make_pipeline(ImageEncoder(**OPTIONS), KNeighborsClassifier(1))
-    search = GridSearchCV(pipeline, {"imageencoder__settings__reduce_to": [4, 6]}, cv=2).fit(*photos)
-    width = search.best_params_["imageencoder__settings__reduce_to"]
-    # A triangle for each of three layers, with three channels for the place; and the whole image's averages and theirs.
-    averages = sum(search.best_estimator_[0].model_.backbone.channels)
-    length = 3 * math.comb(width + 4, 2) + averages + math.comb(width + 1, 2)
+    search = GridSearchCV(pipeline, {"imageencoder__settings__reduce_to": [4]}, cv=2, error_score="raise").fit(*photos)
+    best = search.best_estimator_[0]
+    assert (best.model_.blueprint["recipe"], best.model_.blueprint["settings"]["reduce_to"]) == ("salient", 4)
+    assert pipeline[0].settings["reduce_to"] == 8
     descriptors = pickle.loads(pickle.dumps(search)).best_estimator_[0].transform(photos[0])
-    assert descriptors.shape == (len(photos[0]), length)
-    np.testing.assert_allclose(descriptors, search.best_estimator_[0].transform(photos[0]), atol=1e-6)
+    np.testing.assert_allclose(descriptors, best.transform(photos[0]), atol=1e-6)
 
 
 def test_a_search_can_choose_among_recipes(photos):

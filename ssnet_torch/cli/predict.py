@@ -35,11 +35,11 @@ def main(argv: Sequence[str]) -> int:
     model = load(args.checkpoint)
     if not model.num_classes:
         raise ValueError(f"{args.checkpoint} has no classes to predict: use ssnet extract for its descriptors.")
-    if not getattr(model.head, "is_trained", True):
+    if not model.head.is_trained:
         raise ValueError(
             f"The head of {args.checkpoint} was never fitted or trained: run ssnet fit or ssnet_torch.fit."
         )
-    if args.max_novelty is not None and getattr(model, "novelty", None) is None:
+    if args.max_novelty is not None and model.novelty is None:
         raise ValueError(f"{args.checkpoint} does not measure novelty: fit it again, or leave out --max-novelty.")
     top = min(args.top, model.num_classes)
     header = [*_COLUMNS, *(f"{name}_{rank}" for rank in range(2, top + 1) for name in ("label", "score"))]

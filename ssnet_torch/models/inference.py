@@ -14,7 +14,7 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import UnreadableImage
 from ssnet_torch.data.loading import image_loader
 from ssnet_torch.models.inputs import prepare
-from ssnet_torch.models.model import ImageModel
+from ssnet_torch.models.model import ImageModel, Model
 from ssnet_torch.nn.backbones.backbone import IMAGENET
 from ssnet_torch.runtime.devices import default_batch_size, device_of, to_device_of
 from ssnet_torch.runtime.modes import evaluating
@@ -96,11 +96,11 @@ def run_files(
         yield from step
 
 
-def logits_and_novelty(model: Any, inputs: Any) -> Tensor:
+def logits_and_novelty(model: Model, inputs: Any) -> Tensor:
     """A classifier's ``(B, K)`` logits from one pass, with a further column if it measures novelty."""
     descriptors = model.describe(inputs)
     logits = model.head(descriptors).float()
-    if getattr(model, "novelty", None) is None:
+    if model.novelty is None:
         return logits
     return torch.cat([logits, model.novelty(descriptors, logits)[:, None].float()], dim=1)
 
@@ -109,7 +109,7 @@ def read_for(model: nn.Module, images: ImageSet) -> ImageSet:
     """The same set, read no larger than a model needs and on its intensity scale. The model may be wrapped."""
     inner = next((m for m in model.modules() if isinstance(m, ImageModel) or hasattr(m, "pretrained_cfg")), model)
     if isinstance(inner, ImageModel):
-        side = getattr(inner, "needed_side", None)
+        side = inner.needed_side
     else:
         side = max((IMAGENET | getattr(inner, "pretrained_cfg", {}))["input_size"][-2:])
     images = dataclasses.replace(images, needed_side=side)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from ssnet_torch import create_model, fit, load, save
 from ssnet_torch.cli import main
@@ -74,3 +75,27 @@ def test_nan_is_never_written(command, capsys):
     save(model, "m.ckpt")
     assert main([command, "m.ckpt", "new", "--out", "result"]) == 1
     assert "NaN or inf for new" in capsys.readouterr().err and not Path("result").exists()
+
+
+def test_an_unfitted_head_is_refused(capsys):
+    save(small(), "m.ckpt")
+    assert main(["predict", "m.ckpt", "new"]) == 1
+    assert "never fitted" in capsys.readouterr().err
+
+
+def test_twelve_bit_images_score_as_their_eight_bit_originals(capsys):
+    def convert(change):
+        for path in Path().glob("*/*/*.png"):
+            Image.fromarray(change(np.asarray(Image.open(path)))).save(path)
+
+    def fit_and_predict(checkpoint):
+        torch.manual_seed(0)
+        save(fit(small(), image_loader(open_data("photos")["train"])), checkpoint)
+        return predicted(checkpoint=checkpoint)
+
+    convert(lambda pixels: pixels[..., 0])
+    expected = fit_and_predict("eight.ckpt")
+    convert(lambda pixels: (pixels * (4095 / 255)).round().astype(np.uint16))
+    assert fit_and_predict("twelve.ckpt") == expected and load("twelve.ckpt").intensity_range == [0, 4095]
+    assert main(["predict", "eight.ckpt", "new"]) == 1
+    assert "nearly black" in capsys.readouterr().err
