@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 from ssnet_torch import functional as SF
+from ssnet_torch import nn
 from ssnet_torch.kernels.blocks.op import block_product
 
 LAMBDAS = {"lambda1": 1.0, "lambda2": 0.1}
@@ -95,3 +96,16 @@ def test_second_derivatives_are_finite_at_zero():
     result = SF.l2_normalize(SF.power_normalize(SF.second_order_sqrt(x, iterations=4, unit=True)))
     (gradient,) = torch.autograd.grad(result.sum(), x, create_graph=True)
     assert torch.autograd.grad(gradient.sum(), x)[0].isfinite().all()
+
+
+@pytest.mark.parametrize("kind", [nn.FisherPool, nn.VLADPool])
+def test_float32_gradients_of_a_codebook_pool_at_its_random_start(kind, device):
+    pool, maps = kind(512).to(device), torch.randn(8, 512, 7, 7, device=device).relu()
+    upstream = torch.randn(8, pool.out_features, device=device)
+
+    def gradients(dtype):
+        x = maps.to(dtype, copy=True).requires_grad_()
+        return torch.autograd.grad(pool.to(dtype)(x), [x, *pool.parameters()], upstream.to(dtype))
+
+    for found, expected in zip(gradients(torch.float32), gradients(torch.float64), strict=True):
+        assert (found - expected).norm() <= 1e-3 * expected.norm()

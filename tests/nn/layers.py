@@ -19,6 +19,8 @@ from tests.reference.ssnet import unit
 
 C, REGIONS = 6, 4
 LABELS, SALIENCY = torch.tensor([[0, 0, 1, 1, 1], [0, 3, 3, 3, 1], [0, 3, 3, 3, 1]]), torch.tensor([1, 0, 0.5, 2])
+# So many Newton-Schulz steps reach the references' exact root, and still run in float32.
+STEPS = 6
 
 
 def maps(count):
@@ -175,15 +177,15 @@ def histograms(x):
 
 def second_order_pool(mode, exact=False):
     return Case(
-        lambda c=C, d=4: nn.SecondOrderPool(c, d, mode, **({"iterations": None} if exact else {})),
-        lambda pool, x: ssnet.descriptor(reduced(pool, ssnet.cells(x)[0]), mode, exact),
+        lambda c=C, d=4: nn.SecondOrderPool(c, d, mode, iterations=None if exact else STEPS),
+        lambda pool, x: ssnet.descriptor(reduced(pool, ssnet.cells(x)[0]), mode),
     )
 
 
 def wide_second_order(mode):
     """With more channels than rows, which takes the N x N path."""
     return Case(
-        lambda: nn.SecondOrder(2 * C, mode),
+        lambda: nn.SecondOrder(2 * C, mode, iterations=STEPS),
         lambda layer, x: ssnet.descriptor(torch.cat([x, x.abs()], dim=1), mode),
         rows,
         lambda layer, x, mask: layer(torch.cat([x, x.nan_to_num().abs()], dim=2), mask),
@@ -306,7 +308,7 @@ def network(make, cells):
 SIX_POOLS = {
     "SecondOrderPool": second_order_pool("sqrt"),
     "GeneralizedMaxPool": Case(lambda c=C, d=4: nn.GeneralizedMaxPool(c), generalized_max_pool),
-    "SSNetPool": Case(lambda c=C, d=4: nn.SSNetPool(c, d), ssnet_over_blocks),
+    "SSNetPool": Case(lambda c=C, d=4: nn.SSNetPool(c, d, iterations=STEPS), ssnet_over_blocks),
     "FisherPool": Case(lambda c=C, d=4: nn.FisherPool(c, d, 3), codebook_pool(fisher)),
     "VLADPool": Case(lambda c=C, d=4: nn.VLADPool(c, d, 3), codebook_pool(soft_vlad)),
     "SpatialPyramidPool": Case(
@@ -317,7 +319,7 @@ POOLS = SIX_POOLS | {
     "SecondOrderPool-exact": second_order_pool("sqrt", exact=True),
     "SecondOrderPool-log": second_order_pool("log"),
     "SecondOrderPool-max": second_order_pool("max"),
-    "SSNetPool-labels": Case(lambda c=C, d=4: nn.SSNetPool(c, d), ssnet_over_labels, call=over_labels),
+    "SSNetPool-labels": Case(lambda c=C, d=4: nn.SSNetPool(c, d, iterations=STEPS), ssnet_over_labels, call=over_labels),
     "SpatialPyramidMatchKernel": Case(lambda c=C, d=4: nn.SpatialPyramidMatchKernel(c, 3, 5), prototype_scores),
 }
 LAYERS = POOLS | {
@@ -384,7 +386,7 @@ LAYERS = POOLS | {
         over_regions,
     ),
     "WeightedSecondOrder": Case(
-        lambda: nn.WeightedSecondOrder(C, REGIONS),
+        lambda: nn.WeightedSecondOrder(C, REGIONS, iterations=STEPS),
         lambda layer, x: ssnet.weighted_second_order(x, *traits(x, "xy", "region", "weight", "scale")),
         rows,
         over_features,

@@ -25,19 +25,8 @@ def blocks(height, width):
     return torch.tensor([y // 2 * width + x // 2 for y, x in np.ndindex(height, width)])
 
 
-def four_step_root(rows):
-    """What the default Newton-Schulz steps make of the mean outer product, one eigenvalue at a time."""
-    values, vectors = np.linalg.eigh(rows.T @ rows / len(rows))
-    scale = np.sum(values**4) ** 0.25
-    r, q = values / scale, 1
-    for c in (1.3, 1.3, 0.6, 0.375):
-        t = 1 + (1 - r) / 2 + c * (1 - r) ** 2
-        r, q = t * r * t, q * t
-    return vectors @ np.diag(values * q / np.sqrt(scale)) @ vectors.T
-
-
-def descriptor(rows, mode="sqrt", exact=False, alpha=None):
-    """The unit second-order descriptor of ``(N, D)`` rows."""
+def descriptor(rows, mode="sqrt", alpha=None):
+    """The unit second-order descriptor of ``(N, D)`` rows. Its root is exact, which six steps reach on small inputs."""
     rows = rows.numpy()
     if mode == "log":
         eps = 0.1 * np.mean(rows**2)
@@ -45,7 +34,7 @@ def descriptor(rows, mode="sqrt", exact=False, alpha=None):
     elif mode == "max":
         matrix = second_order.maximum(rows)
     else:
-        matrix = second_order.sqrt(rows) if exact else four_step_root(rows)
+        matrix = second_order.sqrt(rows)
     matrix = second_order.power(matrix, alpha or (0.5 if mode == "max" else 1))
     return unit(torch.tensor(second_order.upper(matrix * np.sqrt(2 - np.eye(len(matrix))))))
 

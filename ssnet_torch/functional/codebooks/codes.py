@@ -65,7 +65,8 @@ def pool_codes(index: Tensor, values: Tensor, num_codewords: int, partitions: Pa
         zeros = values.new_zeros(values.shape[0], shape[0] * shape[1])
         sizes = F.pad(region_sizes(region, count), (1, 0))[..., None]
         if reduce == "mean":
-            result = zeros.scatter_add(1, slots, values).unflatten(1, shape) / sizes.clamp(min=1)
+            sums = pool_regions(values[..., None], slots, zeros.shape[1])[..., 0]
+            result = sums.unflatten(1, shape) / sizes.clamp(min=1)
         else:
             # Zero values are padding. A row that does not use a codeword has a zero there, which is counted after.
             used = values != 0

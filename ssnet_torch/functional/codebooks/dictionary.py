@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ssnet_torch.functional.codebooks.kmeans import check_sample, label_sums
+from ssnet_torch.functional.codebooks.kmeans import check_sample
 from ssnet_torch.functional.codebooks.sparse_code import sparse_pairs
+from ssnet_torch.functional.regions.pooling import label_sums
 
 
 def learn_dictionary(

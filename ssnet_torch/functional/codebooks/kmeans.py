@@ -9,6 +9,7 @@ from torch import Tensor
 from ssnet_torch.functional.codebooks.assignment import nearest_codewords
 from ssnet_torch.functional.codebooks.mixture import posteriors
 from ssnet_torch.functional.core.products import matmul
+from ssnet_torch.functional.regions.pooling import label_sums
 
 
 def check_sample(rows: Tensor, num_codewords: int) -> None:
@@ -73,13 +74,6 @@ def _merge(centers: Tensor, counts: Tensor, target: int) -> Tensor:
         left = ~torch.isin(own, joined)
         centers, counts = centers[left], counts[left]
     return centers
-
-
-def label_sums(rows: Tensor, labels: Tensor, count: int) -> Tensor:
-    """``(count, C)`` sums of the ``(n, C)`` rows that have each label."""
-    sums = rows.new_zeros(count, rows.shape[1])
-    # On CUDA index_add_ sums in no fixed order, so a seed would not fix the result. index_put_ sorts first.
-    return sums.index_put_((labels,), rows, accumulate=True) if rows.is_cuda else sums.index_add_(0, labels, rows)
 
 
 def _seed(rows: Tensor, count: int, generator: torch.Generator) -> Tensor:

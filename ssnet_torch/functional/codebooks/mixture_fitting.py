@@ -7,9 +7,10 @@ from torch import Tensor
 
 from ssnet_torch.functional.codebooks.assignment import nearest_codewords
 from ssnet_torch.functional.codebooks.codes import whole_images
-from ssnet_torch.functional.codebooks.kmeans import kmeans, label_sums
+from ssnet_torch.functional.codebooks.kmeans import kmeans
 from ssnet_torch.functional.codebooks.mixture import NEGLIGIBLE
 from ssnet_torch.functional.codebooks.statistics import mixture_statistics
+from ssnet_torch.functional.regions.pooling import label_sums
 
 
 def gaussian_mixture(
@@ -63,7 +64,7 @@ def gaussian_mixture(
 
 
 def _maximize(means: Tensor, counts: Tensor, sums: Tensor, floor: float) -> tuple[Tensor, Tensor, Tensor]:
-    """The mixture that best explains statistics taken about ``means``. A component with no rows gets no say."""
+    """The mixture that best explains statistics taken about ``means``. A component with no rows is ignored."""
     counts = counts.clamp(min=0.01 * NEGLIGIBLE)
     shift, squares = sums / counts[:, None]
     return means + shift, (squares - shift.square()).clamp(min=floor), counts / counts.sum()

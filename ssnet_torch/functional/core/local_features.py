@@ -113,8 +113,21 @@ def join_scales(scales: Sequence[LocalFeatures]) -> LocalFeatures:
 
 def join_images(groups: Sequence[LocalFeatures], positions: Sequence[Sequence[int]]) -> LocalFeatures:
     """Pad the features of several groups of images into one batch, where group i fills the rows ``positions[i]``."""
+    if len(groups) == 1 and list(positions[0]) == sorted(positions[0]):
+        return groups[0]
     places = sorted((position, i, row) for i, rows in enumerate(positions) for row, position in enumerate(rows))
     parts = [group.tensors() for group in groups]
     return LocalFeatures(
         **{name: pad_sequence([parts[i][name][row] for _, i, row in places], batch_first=True) for name in parts[0]}
     )
+
+
+def move_padding_last(features: LocalFeatures, length: int) -> LocalFeatures:
+    """Bring the features inside the mask to the front, in their order, and follow them with zeros up to ``length``."""
+    mask, order = features.mask.sort(dim=1, descending=True, stable=True)
+
+    def moved(field: Tensor) -> Tensor:
+        kept, index = (part[:, :length, None] if field.ndim == 3 else part[:, :length] for part in (mask, order))
+        return field.take_along_dim(index, 1).masked_fill(~kept, 0)
+
+    return LocalFeatures(**{name: moved(field) for name, field in features.tensors().items()})

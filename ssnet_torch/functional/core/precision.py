@@ -1,7 +1,7 @@
 """Keep sensitive mathematics in float32 or better, whatever autocast is doing."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -31,3 +31,9 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
             return function(*[widen(value) for value in args], **{key: widen(value) for key, value in kwargs.items()})
 
     return wrapper
+
+
+def widest_in_training(x: Tensor, weights: Iterable[Tensor]) -> Tensor:
+    """:func:`widest` if a gradient of x or of the weights is being recorded, and else x."""
+    training = torch.is_grad_enabled() and any(part.requires_grad for part in (x, *weights))
+    return widest(x) if training and not torch.compiler.is_exporting() else x

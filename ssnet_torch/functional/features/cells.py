@@ -14,6 +14,8 @@ _WAVELENGTHS, _ORIENTATIONS = (3, 6, 12), 6
 # The envelope's deviation in wavelengths, which makes each filter one octave wide.
 _ENVELOPE = 0.56
 _MARGIN = 16
+# The widest filter is negligible this far beyond the margin.
+_REACH = 24
 
 COLOR_WIDTH = _HUES * _SATURATIONS * _VALUES
 TEXTURE_WIDTH = 2 * len(_WAVELENGTHS) * _ORIENTATIONS
@@ -40,11 +42,11 @@ def hsv_histograms(images: Tensor, corners: Tensor, side: int) -> Tensor:
 
 
 @full_precision
-def gabor_texture(images: Tensor, corners: Tensor, side: int) -> Tensor:
+def gabor_texture(images: Tensor, corners: Tensor, side: int, sizes: Tensor | None = None) -> Tensor:
     """``(B, N, 36)``: each cell's means, then deviations, of the magnitudes of 18 Gabor filters' responses.
 
     The filters have wavelengths of 3, 6 and 12 pixels, each in 6 directions that turn from x towards y.
-    The arguments are those of :func:`hsv_histograms`.
+    The arguments are those of :func:`hsv_histograms`, and for padded images their own ``(B, 2)`` heights and widths.
 
     Example:
         >>> stripes = (torch.arange(48) // 3 % 2).float().expand(1, 3, 48, 48)
@@ -55,8 +57,8 @@ def gabor_texture(images: Tensor, corners: Tensor, side: int) -> Tensor:
 
     if images.shape[0] == 0:  # The FFT refuses an empty batch.
         return images.new_zeros(0, corners.shape[1], TEXTURE_WIDTH)
-    grey = F.pad(rgb_to_grayscale(images.detach()), (_MARGIN,) * 4, mode="replicate")
-    spectrum = torch.fft.fft2(grey - grey.mean((2, 3), keepdim=True))
+    grey, margin = _surround(rgb_to_grayscale(images.detach()), sizes)
+    spectrum = torch.fft.fft2(grey)
     down, across = (torch.fft.fftfreq(n, dtype=grey.dtype, device=grey.device) for n in grey.shape[2:])
     angles = torch.arange(_ORIENTATIONS, dtype=grey.dtype, device=grey.device)[:, None] * math.pi / _ORIENTATIONS
     means, deviations = [], []
@@ -65,10 +67,27 @@ def gabor_texture(images: Tensor, corners: Tensor, side: int) -> Tensor:
         # Frequencies wrap round at a half.
         rows, columns = (torch.exp(-2 * (math.pi * _ENVELOPE * wavelength * (f - f.round())) ** 2) for f in offsets)
         response = torch.fft.ifft2(spectrum * (rows[:, :, None] * columns[:, None]))
-        pixels = _pixels((response.real.square() + response.imag.square()).sqrt(), corners + _MARGIN, side)
+        pixels = _pixels((response.real.square() + response.imag.square()).sqrt(), corners + margin, side)
         means.append(pixels.mean(3))
         deviations.append(torch.linalg.vector_norm(pixels - means[-1][..., None], dim=3) / side)
     return torch.cat(means + deviations, dim=1).mT
+
+
+def _surround(grey: Tensor, sizes: Tensor | None) -> tuple[Tensor, int]:
+    """``(B, 1, H, W)`` images at zero mean, inside a margin that repeats their borders, and that margin's width."""
+    if sizes is None:
+        grey = F.pad(grey, (_MARGIN,) * 4, mode="replicate")
+        return grey - grey.mean((2, 3), keepdim=True), _MARGIN
+    # The FFT treats an image with its margin as periodic, so each is tiled at its own period.
+    periods = []
+    for axis, side in enumerate(sizes.long().split(1, dim=1), 2):
+        place = torch.arange(-_REACH, grey.shape[axis] + 2 * _MARGIN + _REACH, device=grey.device)
+        wrapped = place % (side + 2 * _MARGIN)
+        index = (wrapped - _MARGIN).clamp(min=0).minimum(side - 1)
+        grey = grey.take_along_dim(index[:, None].unsqueeze(5 - axis), axis)
+        periods.append((wrapped == place)[:, None].unsqueeze(5 - axis))
+    once = periods[0] & periods[1]
+    return grey - (grey * once).sum((2, 3), keepdim=True) / once.sum((2, 3), keepdim=True), _MARGIN + _REACH
 
 
 def _pixels(maps: Tensor, corners: Tensor, side: int) -> Tensor:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.core.precision import full_precision
+from ssnet_torch.functional.features.images import image_sides
 
 _SIGMAS = tuple(0.8 * 2 ** (level / 2) for level in range(6))
 
@@ -45,7 +46,9 @@ def _largest_around(x: Tensor) -> Tensor:
 
 
 @full_precision
-def filter_keypoints(strength: Tensor, count: int, center_bias: float = 20.0) -> tuple[Tensor, Tensor]:
+def filter_keypoints(
+    strength: Tensor, count: int, center_bias: float = 20.0, sizes: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Keep the key points that have many strong neighbours and lie near the centre, as those of a subject do.
 
     A point's importance is the sum of the roots of all points' strengths, under a Gaussian about it whose deviation is
@@ -56,6 +59,7 @@ def filter_keypoints(strength: Tensor, count: int, center_bias: float = 20.0) ->
         strength: ``(B, H, W)``, from :func:`dog_keypoints`.
         count: The most points to keep.
         center_bias: 0 treats all places alike.
+        sizes: The ``(B, 2)`` heights and widths of images that were padded by repeating their last row and column.
 
     Returns:
         ``(B, N, 2)`` int64 pixels, x first and the most important first, and a ``(B, N)`` mask of those that are key
@@ -69,8 +73,11 @@ def filter_keypoints(strength: Tensor, count: int, center_bias: float = 20.0) ->
     """
     _, height, width = strength.shape
     y, x = (torch.arange(side, dtype=strength.dtype, device=strength.device) for side in (height, width))
-    down, across = (torch.exp(-0.5 * ((axis[:, None] - axis) * 8 / max(height, width)) ** 2) for axis in (y, x))
-    off_center = ((y[:, None] + 0.5) / height - 0.5) ** 2 + ((x + 0.5) / width - 0.5) ** 2
+    tall, wide = (side[..., None] for side in image_sides(strength, sizes))
+    if sizes is not None:
+        strength = torch.where((y[:, None] < tall - 1) & (x < wide - 1), strength, 0)
+    down, across = (torch.exp(-0.5 * ((axis[:, None] - axis) * 8 / tall.maximum(wide)) ** 2) for axis in (y, x))
+    off_center = ((y[:, None] + 0.5) / tall - 0.5) ** 2 + ((x + 0.5) / wide - 0.5) ** 2
     importance = (down @ strength.sqrt() @ across).log() - center_bias * off_center
     kept = torch.where(strength > 0, importance, -torch.inf).flatten(1).topk(min(count, height * width))
     return torch.stack([kept.indices % width, kept.indices // width], dim=2), kept.values > -torch.inf

@@ -18,6 +18,13 @@ def check_partition(x: Tensor, region: Tensor) -> None:
         )
 
 
+def label_sums(rows: Tensor, labels: Tensor, count: int) -> Tensor:
+    """``(count, ...)`` sums of the ``(n, ...)`` rows that have each label, the same at every call."""
+    sums = rows.new_zeros(count, *rows.shape[1:])
+    # On CUDA index_add sums in no fixed order. index_put sorts first.
+    return sums.index_put((labels,), rows, accumulate=True) if rows.is_cuda else sums.index_add(0, labels, rows)
+
+
 def region_sizes(region: Tensor, num_regions: int) -> Tensor:
     """How many rows each region holds, as ``(B, R)`` int64.
 
@@ -64,12 +71,12 @@ def pool_regions(
     # Each image has a spare slot for the rows left out. Looking slots up makes a label past the end an error.
     slots = torch.arange(batch * (num_regions + 1), device=x.device).view(batch, num_regions + 1)
     slot = slots.gather(1, region + 1).flatten()
-    pooled = x.new_zeros(slots.numel(), channels)
     if reduce == "max":
         rows = masked(x, region >= 0).flatten(0, 1)
+        pooled = x.new_zeros(slots.numel(), channels)
         pooled = pooled.scatter_reduce(0, slot[:, None].expand_as(rows), rows, "amax", include_self=False)
     else:
-        pooled = pooled.index_add(0, slot, x.flatten(0, 1))
+        pooled = label_sums(x.flatten(0, 1), slot, slots.numel())
     pooled = pooled.view(batch, num_regions + 1, channels)[:, 1:]
     return pooled / region_sizes(region, num_regions).clamp(min=1)[..., None] if reduce == "mean" else pooled
 

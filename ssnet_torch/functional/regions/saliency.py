@@ -4,12 +4,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ssnet_torch.functional.core.masks import eager_on_cpu
 from ssnet_torch.functional.core.normalize import safe_sqrt
 from ssnet_torch.functional.core.precision import full_precision
+from ssnet_torch.functional.features.images import check_range
 from ssnet_torch.functional.regions.slic import as_rgb
 from ssnet_torch.kernels.bottleneck.op import bottleneck_edges
 from ssnet_torch.kernels.region_graph.op import region_graph
 from ssnet_torch.kernels.slic.lab import rgb_to_lab
+
+# The graph of an image's regions is a dense matrix.
+MAX_SEGMENTS = 4096
+
+
+def check_segments(num_segments: int) -> None:
+    """Raise if there are more regions than :func:`saliency` can compare."""
+    if num_segments > MAX_SEGMENTS:
+        raise ValueError(
+            f"num_segments={num_segments} is too many, since memory grows with its square: use at most {MAX_SEGMENTS}."
+        )
 
 
 def _bottleneck_weight(weights: Tensor, seeds: Tensor, otherwise: float) -> Tensor:
@@ -81,7 +94,7 @@ def saliency(images: Tensor, labels: Tensor, num_segments: int, *, rounds: int =
     Args:
         images: ``(B, 3, H, W)`` RGB or ``(B, 1, H, W)`` grey, as floats in [0, 1] or uint8.
         labels: ``(B, H, W)`` int64 in [0, R).
-        num_segments: R.
+        num_segments: R, at most 4,096.
         rounds: How many times to drop the border regions that look salient from the background (Eq. 8).
 
     Returns:
@@ -106,6 +119,9 @@ def saliency_terms(images: Tensor, labels: Tensor, num_segments: int, *, rounds:
         >>> [int(term.argmax()) for term in saliency_terms((labels == 4).float().expand(1, 3, 3, 3), labels, 9)]
         [4, 4]
     """
+    check_segments(num_segments)
+    if eager_on_cpu(images):
+        check_range(images)
     images = as_rgb(images)
     if labels.dtype != torch.int64 or labels.shape != (images.shape[0], *images.shape[2:]):
         raise ValueError(

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ssnet_torch.functional.features.images import as_floats
+from ssnet_torch.functional.features.images import as_floats, check_range
 from ssnet_torch.kernels.slic import op
 
 BACKENDS = {"native": op.slic, "fast-slic": op.fast_slic}
@@ -26,18 +26,26 @@ def check_settings(num_segments: int, compactness: float, backend: str) -> None:
         raise ValueError(f"Unknown SLIC backend {backend!r}: choose one of {', '.join(BACKENDS)}.")
 
 
-def slic(images: Tensor, num_segments: int = 100, compactness: float = 10.0, backend: str = "native") -> Tensor:
+def slic(
+    images: Tensor,
+    num_segments: int = 100,
+    compactness: float = 10.0,
+    backend: str = "native",
+    *,
+    trusted: bool = False,
+) -> Tensor:
     """Cut images into compact regions of even colour.
 
     The result is deterministic, and the same on the CPU and on CUDA.
 
     Args:
-        images: ``(B, 3, H, W)`` RGB or ``(B, 1, H, W)`` grey, as floats in [0, 1] or uint8. Other values are clamped,
-            and NaN counts as 0.
+        images: ``(B, 3, H, W)`` RGB or ``(B, 1, H, W)`` grey, as floats in [0, 1] or uint8. Floats well outside that
+            range are refused, and NaN counts as 0.
         num_segments: R, the most regions in an image.
         compactness: The difference in Lab colour that weighs as much as the distance between neighbouring regions,
             as in scikit-image. Higher values give squarer regions.
         backend: ``"native"``, or ``"fast-slic"`` for that package, which always runs on the CPU.
+        trusted: Skip the check of the floats' range, for which a GPU has to be waited for.
 
     Returns:
         ``(B, H, W)`` int64 labels in [0, R). Each label is one 4-connected piece, and some may be unused.
@@ -49,4 +57,6 @@ def slic(images: Tensor, num_segments: int = 100, compactness: float = 10.0, bac
                  [0, 0, 1, 1, 1, 1]]])
     """
     check_settings(num_segments, compactness, backend)
+    if not (trusted or torch.compiler.is_compiling()):
+        check_range(images)
     return BACKENDS[backend](as_rgb(images.detach()).float(), num_segments, float(compactness))

@@ -6,7 +6,7 @@ from ssnet_torch.functional.codebooks.codes import whole_images
 from ssnet_torch.functional.core.checks import check_maps
 from ssnet_torch.functional.core.local_features import cell_rows
 from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize, standardize
-from ssnet_torch.functional.core.precision import widen
+from ssnet_torch.functional.core.precision import widen, widest_in_training
 from ssnet_torch.nn.codebooks.encoder import Encoder
 from ssnet_torch.nn.features.pca import PCA
 
@@ -24,7 +24,9 @@ class CodebookPool(nn.Module):
         """Unit-length ``(B, F)`` from ``(B, C, H, W)`` maps and an optional ``(B, H, W)`` mask."""
         check_maps(self, maps, self.in_channels)
         x, mask = cell_rows(widen(maps), mask)
-        return l2_normalize(power_normalize(self._mean_code(standardize(x, mask), mask), self.alpha))
+        # The signed root is so steep near zero that float32's rounding of the codes would change gradients by a tenth.
+        codes = self._mean_code(standardize(widest_in_training(x, self.parameters()), mask), mask)
+        return l2_normalize(power_normalize(codes.to(x.dtype), self.alpha))
 
     def _mean_code(self, x: Tensor, mask: Tensor | None) -> Tensor:
         x = self.reduce(x, mask)

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from ssnet_torch.functional.core.local_features import LocalFeatures
 from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize
 from ssnet_torch.functional.features.cells import COLOR_WIDTH, TEXTURE_WIDTH, gabor_texture, hsv_histograms
-from ssnet_torch.functional.features.images import Images, at_own_size
+from ssnet_torch.functional.features.images import Images, image_sides, padded_at_own_size
 from ssnet_torch.functional.features.keypoints import dog_keypoints, filter_keypoints
 from ssnet_torch.nn.codebooks.assignment import HardAssignment
 
@@ -42,23 +42,26 @@ class CellFeatures(nn.Module):
         self.needed_side = max_side
 
     def forward(self, images: Images) -> LocalFeatures:
-        return at_own_size(self._extract, images, self.max_side, max(3, self.grid_size))
+        return padded_at_own_size(self._extract, self._count, images, self.max_side, max(3, self.grid_size))
 
-    def _extract(self, images: Tensor) -> LocalFeatures:
-        side, (count, _, height, width) = self.grid_size, images.shape
-        y, x = (torch.arange(n % side // 2, n - side + 1, side, device=images.device) for n in (height, width))
-        corners = torch.cartesian_prod(y, x).flip(1).expand(count, -1, -1)
-        mask, region = torch.ones_like(corners[..., 0], dtype=torch.bool), torch.zeros_like(corners[..., 0])
+    def _count(self, height: int, width: int) -> int:
+        return (height // self.grid_size) * (width // self.grid_size) + min(self.keypoints, height * width)
+
+    def _extract(self, images: Tensor, sizes: Tensor | None = None) -> LocalFeatures:
+        side = self.grid_size
+        extent = torch.stack(image_sides(images, sizes)[::-1], dim=2).long().expand(images.shape[0], -1, -1)
+        y, x = (side * torch.arange(n // side, device=images.device) for n in images.shape[2:])
+        corners, last = torch.cartesian_prod(y, x).flip(1) + extent % side // 2, extent - side
+        mask, corners = (corners <= last).all(2), corners.minimum(last)
+        region = torch.zeros_like(corners[..., 0])
         if self.keypoints:
-            points, found = filter_keypoints(dog_keypoints(images), self.keypoints, self.center_bias)
-            left, top = (points - side // 2).unbind(2)
-            centred = torch.stack([left.clamp(0, width - side), top.clamp(0, height - side)], dim=2)
+            points, found = filter_keypoints(dog_keypoints(images), self.keypoints, self.center_bias, sizes)
+            centred = (points - side // 2).clamp(min=0).minimum(last)
             covered = (4 * (corners[:, :, None] - centred[:, None]).abs() < side).all(3) & found[:, None]
-            corners, mask = torch.cat([corners, centred], dim=1), torch.cat([~covered.any(2), found], dim=1)
-            region = torch.cat([region, torch.ones_like(left)], dim=1)
-        values = torch.cat([hsv_histograms(images, corners, side), gabor_texture(images, corners, side)], dim=2)
-        across, down = (corners.to(values.dtype) + side / 2).unbind(2)
-        xy = torch.stack([across / width, down / height], dim=2)
+            corners, mask = torch.cat([corners, centred], dim=1), torch.cat([mask & ~covered.any(2), found], dim=1)
+            region = torch.cat([region, torch.ones_like(centred[..., 0])], dim=1)
+        values = torch.cat([hsv_histograms(images, corners, side), gabor_texture(images, corners, side, sizes)], dim=2)
+        xy = (corners.to(values.dtype) + side / 2) / extent
         return LocalFeatures(values=values.sqrt(), xy=xy, mask=mask, region=region)
 
     def extra_repr(self) -> str:

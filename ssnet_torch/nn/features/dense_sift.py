@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.core.local_features import LocalFeatures, join_scales
-from ssnet_torch.functional.features.dense_sift import dense_sift_scales
-from ssnet_torch.functional.features.images import Images, at_own_size
+from ssnet_torch.functional.features.dense_sift import dense_sift_scales, grid_length
+from ssnet_torch.functional.features.images import Images, padded_at_own_size
 from ssnet_torch.functional.features.sift_variants import log_contrast, mirrored
 
 
@@ -54,11 +54,14 @@ class DenseSIFT(nn.Module):
         self.out_features = (384 if opponent else 128) + bool(contrast)
 
     def forward(self, images: Images) -> LocalFeatures:
-        return at_own_size(self._extract, images, self.max_side, self.min_side)
+        return padded_at_own_size(self._extract, self._count, images, self.max_side, self.min_side)
 
-    def _extract(self, images: Tensor) -> LocalFeatures:
+    def _count(self, height: int, width: int) -> int:
+        return sum(grid_length(height, self.step, n) * grid_length(width, self.step, n) for n in self.bin_sizes)
+
+    def _extract(self, images: Tensor, sizes: Tensor | None = None) -> LocalFeatures:
         settings = self.root, self.opponent, self.rotation_invariant, self.min_contrast
-        features = join_scales(dense_sift_scales(images, self.step, self.bin_sizes, *settings))
+        features = join_scales(dense_sift_scales(images, self.step, self.bin_sizes, *settings, sizes))
         values = features.values
         if self.mirror:
             values = torch.where(features.xy[..., :1] > 0.5, mirrored(values), values)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from ssnet_torch.functional.core.local_features import LocalFeatures
 from ssnet_torch.functional.features.images import Images, crop_regions, resize
 from ssnet_torch.functional.regions.pooling import quantize, region_sizes, regions_at
-from ssnet_torch.functional.regions.saliency import saliency, select_salient
+from ssnet_torch.functional.regions.saliency import check_segments, saliency, select_salient
 from ssnet_torch.functional.regions.slic import check_settings, slic
 
 
@@ -26,8 +26,8 @@ class SLIC(nn.Module):
         check_settings(num_segments, compactness, backend)
         self.num_segments, self.compactness, self.backend = num_segments, compactness, backend
 
-    def forward(self, images: Tensor) -> Tensor:
-        return slic(images, self.num_segments, self.compactness, self.backend)
+    def forward(self, images: Tensor, *, trusted: bool = False) -> Tensor:
+        return slic(images, self.num_segments, self.compactness, self.backend, trusted=trusted)
 
     def extra_repr(self) -> str:
         return f"num_segments={self.num_segments}, compactness={self.compactness}, backend={self.backend!r}"
@@ -87,6 +87,7 @@ class Superpixels(nn.Module):
         backend: str = "native",
     ) -> None:
         super().__init__()
+        check_segments(num_regions)
         self.num_regions, self.size, self.needed_side = num_regions, size, size
         self.slic = SLIC(num_regions, compactness, backend) if slic else None
         self.saliency = GestaltSaliency(num_regions) if saliency else None
@@ -94,7 +95,8 @@ class Superpixels(nn.Module):
     @torch.no_grad()
     def forward(self, images: Images) -> tuple[Tensor, Tensor]:
         images = resize(images, (self.size, self.size))
-        labels = self._grid(images) if self.slic is None else self.slic(images)
+        # A model checks its images' range where they enter, so a GPU need not be waited for again.
+        labels = self._grid(images) if self.slic is None else self.slic(images, trusted=not images.is_cpu)
         if self.saliency is None:
             return labels, images.new_ones(images.shape[0], self.num_regions)
         scores = self.saliency(images, labels)

@@ -5,6 +5,7 @@ import torch
 from benchmarks import regions
 from ssnet_torch.functional.regions.saliency import bottleneck_distance, saliency, select_salient
 from ssnet_torch.functional.regions.slic import slic
+from ssnet_torch.nn import Superpixels
 from tests.reference import saliency as reference
 from tests.reference.slic import disc, photos
 
@@ -116,6 +117,11 @@ def test_bad_input_is_named():
             saliency(images, wrong, 16)
     with pytest.raises(ValueError, match=r"labels of shape \(1, 4, 4\)"):
         saliency(images, labels[:, :2], 16)
+    with pytest.raises(ValueError, match="divide by 255"):
+        saliency(255 * images, labels, 16)
+    for work in (lambda: saliency(images, labels, 100_000), lambda: Superpixels(100_000, saliency=False)):
+        with pytest.raises(ValueError, match="num_segments=100000 is too many"):
+            work()
     with pytest.raises(ValueError, match="bool seeds"):
         bottleneck_distance(torch.rand(1, 4, 4), torch.ones(1, 3).bool())
     with pytest.raises(ValueError, match="ratio"):

@@ -71,6 +71,7 @@ def test_images_do_not_affect_each_other(segment, device):
         (torch.rand(1, 8, 8, 3), {}, "shape"),
         (torch.rand(1, 3, 0, 8), {}, "shape"),
         (torch.ones(1, 3, 8, 8).long(), {}, "uint8"),
+        (255 * torch.rand(1, 3, 8, 8), {}, "divide by 255"),
         (torch.rand(1, 3, 8, 8), {"num_segments": 0}, "num_segments"),
         (torch.rand(1, 3, 8, 8), {"compactness": 0}, "compactness"),
         (torch.rand(1, 3, 8, 8), {"backend": "fast"}, "native, fast-slic"),

@@ -179,3 +179,9 @@ def test_bad_arguments_are_named():
         second_order_log(x, eps=0)
     with pytest.raises(ValueError, match="iterations must be at least 1"):
         second_order_sqrt(x, iterations=0)
+
+
+@pytest.mark.parametrize(("iterations", "bound"), [(3, 0.1), (4, 0.01), (6, 1e-5)])
+def test_the_error_of_a_few_steps_on_a_power_law_spectrum(iterations, bound, device):
+    x = torch.randn(2, 256, 64) * torch.arange(1.0, 65) ** -0.6
+    assert error(second_order_sqrt(x.to(device), iterations=iterations), literal(reference.sqrt, x)) < bound

@@ -11,7 +11,7 @@ PAPER = {"singles": 0, "saliency_floor": 1, "coordinates": 0}
 SETTINGS = {
     "paper": (PAPER | {"unit": False, "mode": "max"}, PAPER | {"unit_length": False, "mode": "max"}),
     "log": ({"mode": "log", "saliency_floor": 0}, {"mode": "log", "saliency_floor": 0}),
-    "exact": ({"iterations": None, "alpha": 0.75}, {"exact": True, "alpha": 0.75}),
+    "exact": ({"iterations": None, "alpha": 0.75}, {"alpha": 0.75}),
     "singles": ({"singles": 1}, {"singles": 1}),
     "means": ({"gmp": False, "singles": 0.2}, {"lambdas": None, "singles": 0.2}),
     "lambdas": ({"lambda1": 2, "lambda2": 3, "sigma": 0.5}, {"lambdas": (2, 3, 0.5)}),
@@ -27,7 +27,7 @@ def test_each_setting_does_what_it_says(name, device):
     ours, literal = SETTINGS[name]
     expected = reference.weighted_second_order(x[0], *traits(x[0], "xy", "region", "weight", "scale"), **literal)
     assert_close(
-        WeightedSecondOrder(5, 4, **ours).to(device)(features(x.to(device)))[0].cpu(), expected, rtol=0, atol=1e-9
+        WeightedSecondOrder(5, 4, **{"iterations": 12} | ours).to(device)(features(x.to(device)))[0].cpu(), expected, rtol=0, atol=1e-9
     )
 
 
@@ -44,7 +44,7 @@ def test_one_region_and_even_saliency(saliency, device):
     maps, labels = torch.randn(1, 5, 3, 4, dtype=torch.float64), torch.zeros(1, 7, 7, dtype=torch.int32, device=device)
     expected = reference.weighted_second_order(*reference.cells(maps[0]), torch.zeros(12))
     scores = None if saliency is None else torch.full((1, 1), saliency, device=device)
-    assert_close(SSNetPool(5, saliency_floor=0).to(device)(maps.to(device), None, labels, scores)[0].cpu(), expected)
+    assert_close(SSNetPool(5, saliency_floor=0, iterations=12).to(device)(maps.to(device), None, labels, scores)[0].cpu(), expected)
 
 
 def test_no_salient_feature_gives_zeros(device):
