@@ -14,7 +14,7 @@ from ssnet_torch.models.heads.scaled import Scaled
 from ssnet_torch.models.heads.spool import Spool
 
 # The penalty is relative to the descriptors' total variance. It starts here, and stays within a factor of e**5.
-_PENALTY = 0.3
+_PENALTY = 0.1
 # The pull towards the prior weights, in units of log loss.
 _PULL = 3.0
 # With this many held-out images, the prior is halfway from the anchor alone to even weights.

@@ -71,7 +71,7 @@ def _solve_projected(x: Scaled, labels: Tensor, groups: Tensor, penalty: float) 
     return solution
 
 
-def _cholesky(matrix: Tensor, penalty: float | Tensor) -> Tensor:
+def _cholesky(matrix: Tensor, penalty: float) -> Tensor:
     """Of the matrix plus the penalty, which is added in place."""
     matrix.diagonal().add_(penalty)
     return torch.linalg.cholesky(matrix)
@@ -106,7 +106,9 @@ def factor_gram(gram: Tensor, labels: Tensor, penalty: float | Tensor) -> Factor
     within_to_means = to_means.T - among_means[strata]
     gram -= to_means[strata]
     gram -= within_to_means[:, strata]
-    inverse = torch.cholesky_inverse(_cholesky(gram, penalty))
+    gram.diagonal().add_(penalty)
+    # Cholesky's route is the quicker one forwards, but much the slower one backwards.
+    inverse = torch.linalg.inv(gram) if gram.requires_grad else torch.cholesky_inverse(torch.linalg.cholesky(gram))
     if labels.ndim == 2:
         targets = labels.to(gram)
         weight = inverse @ (targets - targets.mean(0))
