@@ -1,7 +1,6 @@
-# Fine-tune the whole ssnet recipe. Superpixels and saliency are computed after augmentation.
+# Fine-tune the whole of the default recipe, from its head down to its backbone.
 # The stages are fitted and the head is solved first; then everything is trained.
 model:
-  recipe: ssnet
   finetune: true
   lr: 3.0e-4
   backbone_lr: 1.0e-4
@@ -9,5 +8,4 @@ data:
   val_fraction: 0.1
 trainer:
   max_epochs: 8
-  precision: bf16-mixed
   gradient_clip_val: 1.0

@@ -11,5 +11,4 @@ data:
   val_fraction: 0.1
 trainer:
   max_epochs: 8
-  precision: bf16-mixed
   gradient_clip_val: 1.0

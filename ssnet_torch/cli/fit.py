@@ -9,14 +9,17 @@ from typing import Any
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
+from pytorch_lightning.plugins import Precision
+from pytorch_lightning.utilities import rank_zero_only
 
-from ssnet_torch.cli.lightning import TrainingCLI
+from ssnet_torch.cli.lightning import TrainingCLI, describe_model
+from ssnet_torch.evaluation.review import review, write_review
 from ssnet_torch.models.checkpoints import read_checkpoint
 from ssnet_torch.runtime.files import write_json
 from ssnet_torch.runtime.ranks import on_first_rank
-from ssnet_torch.training.checkpointing import BestCheckpoint
+from ssnet_torch.training.checkpointing import BestCheckpoint, StopOnSigterm
 from ssnet_torch.training.runs import claimed, remove_if_empty, run_folder
-from ssnet_torch.training.scoring import describe_scores, score_best
+from ssnet_torch.training.scoring import describe_missed_classes, describe_scores, score_best
 
 _EPOCHS = 10
 
@@ -25,9 +28,16 @@ def main(argv: Sequence[str]) -> None:
     cli = TrainingCLI("fit", argv)
     module, data, config = cli.model, cli.datamodule, cli.config
     folder = run_folder(config.out, config.data.root, config.ckpt_path)
-    data.setup("fit")
-    module.build(len(data.classes))
+    if config.ckpt_path is not None:
+        checkpoint = read_checkpoint(config.ckpt_path)
+        module.on_load_checkpoint(checkpoint)
+        data.load_state_dict(checkpoint.pop("ImageDataModule", {}))
+        del checkpoint
+    if rank_zero_only.rank == 0:  # Mistakes show before other ranks are started, and those need not read the images.
+        data.setup("fit")
+        module.build(len(data.classes))
     with contextlib.ExitStack() as stack:
+        remarks: list[str] = []
 
         def claim() -> None:
             stack.enter_context(claimed(folder, config.ckpt_path))
@@ -38,44 +48,89 @@ def main(argv: Sequence[str]) -> None:
             if not module.finetune and max(config.trainer.max_epochs or 0, config.trainer.max_steps) > 1:
                 print("The model is frozen, so it has no epochs or steps: add --model.finetune true to train it.")
 
+        def record() -> None:
+            cli.save_config(folder)
+            if config.ckpt_path is None and not config.trainer.fast_dev_run:
+                remarks.extend(_review(cli, folder))
+
         # Only once the ranks have started is it known which is the first. Its choice of folder holds for all.
-        first = LambdaCallback(setup=lambda *_, stage: stage != "fit" or on_first_rank(claim))
-        best = BestCheckpoint(folder, validated="val" in data.splits and config.trainer.limit_val_batches != 0)
-        trainer = _make_trainer(cli, folder, first, best)
+        # Nothing is written before the model is solved, so that a run that fails to start changes nothing.
+        first = LambdaCallback(
+            setup=lambda *_, stage: stage != "fit" or on_first_rank(claim),
+            on_fit_start=lambda *_: on_first_rank(record),
+        )
+        best = BestCheckpoint(folder)
+        trainer = _make_trainer(cli, folder, [first, best])
         trainer.fit(module, datamodule=data, ckpt_path=config.ckpt_path)
         folder = on_first_rank(lambda: folder)
         if config.trainer.fast_dev_run:
-            trainer.print(f"{describe_scores(score_best(trainer, module, data, folder))}\nfast_dev_run saves no model.")
+            trainer.print(*describe_scores(score_best(trainer, module, data, folder)), sep="\n")
+            trainer.print("fast_dev_run saves no model.")
             return
         best.judge_last(trainer)
+        if cli.fast_precision():  # The model will be used in float32, so it is scored in that.
+            trainer.strategy.precision_plugin = Precision()
         scores = score_best(trainer, module, data, folder)
         if trainer.is_global_zero:
             write_json(folder / "metrics.json", scores)
-            _draw_confusion(cli, scores, folder / "confusion.png")
-            if module.finetune and read_checkpoint(folder / "best.ckpt")["global_step"] == 0:
-                print("Fine-tuning did not lower the validation loss, so the model is the one from before it.")
-            if module.finetune and data.tested_split == "train":
-                print("No images were held out to score the fine-tuned model: --data.val_fraction 0.1 would do that.")
-            print(f"{describe_scores(scores)}\nThe model is {folder / 'best.ckpt'}")
+            lines = [describe_model(module.model, trainer), *_report(cli, scores, folder), *remarks]
+            print(*lines, f"The model is {folder / 'best.ckpt'}", sep="\n")
 
 
-def _make_trainer(cli: TrainingCLI, folder: Path, first: LambdaCallback, best: BestCheckpoint) -> Trainer:
-    # A frozen model needs one empty step, after which Lightning validates and saves it.
-    length: dict[str, Any] = {"max_epochs": 1, "limit_train_batches": 1}
-    if cli.model.finetune:
-        length = {"max_epochs": _EPOCHS} if cli.config.trainer.max_steps < 0 else {}
-    # A sanity check over the whole split gives the loss that fine-tuning has to beat.
-    length["num_sanity_val_steps"] = -1 if cli.model.finetune else 0
-    # Written once the model is built and fitted, so that a run that fails to start changes nothing.
-    write_config = LambdaCallback(on_train_start=lambda *_: cli.save_config(folder))
-    callbacks = [first, best, ModelCheckpoint(folder, "last", enable_version_counter=False), write_config]
-    return cli.make_trainer(callbacks, logger=CSVLogger(folder, name="logs"), default_root_dir=folder, **length)
+def _make_trainer(cli: TrainingCLI, folder: Path, callbacks: list[Any]) -> Trainer:
+    if not cli.model.finetune:
+        return cli.make_trainer(callbacks, logger=False, default_root_dir=folder, max_epochs=1)
+    last = ModelCheckpoint(folder, "last", enable_version_counter=False)
+    return cli.make_trainer(
+        [*callbacks, last, LambdaCallback(on_train_epoch_end=_print_epoch), StopOnSigterm(folder)],
+        logger=CSVLogger(folder, name="logs"),
+        default_root_dir=folder,
+        precision=cli.fast_precision(),
+        max_epochs=_EPOCHS if cli.config.trainer.max_steps < 0 else None,
+        num_sanity_val_steps=-1,  # The whole split gives the loss that fine-tuning has to beat.
+    )
 
 
-def _draw_confusion(cli: TrainingCLI, scores: dict[str, float], path: Path) -> None:
+def _print_epoch(trainer: Trainer, module: Any) -> None:
+    """A line that stays, in a log too."""
+    of = f" of {trainer.max_epochs}" if (trainer.max_epochs or 0) > 0 else ""
+    figures = ", ".join(f"{name} {value:.3f}" for name, value in trainer.progress_bar_metrics.items())
+    module.print(f"Epoch {trainer.current_epoch + 1}{of}: {figures}")
+
+
+def _review(cli: TrainingCLI, folder: Path) -> list[str]:
+    """Write the review of the training images, and give the lines that tell of it."""
+    from ssnet_torch.plots.review import review_sheet
+
+    images, solved = cli.datamodule.splits["train"], cli.model.solved
+    entries = review(images, solved)
+    write_review(folder / "review.csv", images, entries)
+    lines = describe_missed_classes(solved.logits, solved.labels, images.classes) if solved else []
+    if (sheet := review_sheet(images, entries)) is None:
+        return [*lines, f"No training image deserves a look; {folder / 'review.csv'} has them all."]
+    sheet.write(folder / "review.png")
+    doubtful, copies = sum(e.doubtful for e in entries), sum(e.duplicate_of is not None for e in entries)
+    count = sum(entry.doubtful or entry.duplicate_of is not None for entry in entries)
+    return [
+        *lines,
+        f"{count} training image(s) deserve a look ({doubtful} doubtful label(s), {copies} duplicate(s)): "
+        f"see {folder / 'review.png'} and review.csv",
+    ]
+
+
+def _report(cli: TrainingCLI, scores: dict[str, float], folder: Path) -> list[str]:
+    """Draw the confusion matrix of the saved model, and give the lines that say how good it is."""
     from ssnet_torch import plots
 
-    if cli.model.last_scored and not cli.datamodule.multilabel:
-        logits, labels = cli.model.last_scored
-        title = "Test" if "test_loss" in scores else "Validation" if "val_loss" in scores else "Cross-validation"
-        plots.confusion(logits, labels, cli.datamodule.classes, title).write(path)
+    module, data, remarks = cli.model, cli.datamodule, []
+    if module.finetune and read_checkpoint(folder / "best.ckpt")["global_step"] == 0:
+        remarks = ["Fine-tuning did not lower the validation loss, so the model is the one from before it."]
+    elif module.finetune:  # Cross-validation scored the head that training started from.
+        scores = {name: value for name, value in scores.items() if not name.startswith("cv_")}
+    titles = {"test_loss": "Test", "val_loss": "Validation", "cv_loss": "Cross-validation"}
+    title = next((title for name, title in titles.items() if name in scores), None)
+    if title is None:
+        return ["No images were held out to score the fine-tuned model: --data.val_fraction 0.1 would do that."]
+    if module.last_scored and not data.multilabel:
+        plots.confusion(*module.last_scored, data.classes, title).write(folder / "confusion.png")
+    return [*describe_scores(scores), *remarks]

@@ -3,16 +3,15 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-import yaml
+import torch
 
-from ssnet_torch.cli.lightning import TrainingCLI
-from ssnet_torch.models.checkpoints import load
+from ssnet_torch.cli.lightning import TrainingCLI, describe_model
+from ssnet_torch.models.checkpoints import load, read_checkpoint
 from ssnet_torch.runtime.files import check_writable, write_json
-from ssnet_torch.training.datamodule import ImageDataModule
+from ssnet_torch.training.datamodule import UNSPLIT, ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
+from ssnet_torch.training.runs import data_root, read_config
 from ssnet_torch.training.scoring import describe_scores
-
-_UNSPLIT = {"val_fraction": 0.0, "train_per_class": None, "val_per_class": 0, "test_per_class": None}
 
 
 def main(argv: Sequence[str]) -> None:
@@ -21,7 +20,7 @@ def main(argv: Sequence[str]) -> None:
     if config.ckpt_path is None and config.out is None:
         raise ValueError("Name the model to test, with --ckpt_path FILE or with its run's --config.")
     folder = Path(config.out or ".").expanduser()
-    checkpoint = Path(config.ckpt_path or folder / "best.ckpt")
+    checkpoint = Path(config.ckpt_path or (cli.run or folder) / "best.ckpt")
     model = load(checkpoint)
     if not model.num_classes:
         raise ValueError(f"{checkpoint} has no classes to test: use ssnet extract for its descriptors.")
@@ -29,25 +28,31 @@ def main(argv: Sequence[str]) -> None:
     out = folder / ("test_metrics.json" if (folder / "best.ckpt").exists() else "metrics.json")
     if config.out is not None:
         check_writable(out)
-    remark = _compare_with_run(data, checkpoint.with_name("config.yaml"))
-    trainer = cli.make_trainer(logger=False, enable_checkpointing=False)
+    data.load_state_dict(read_checkpoint(checkpoint).get("ImageDataModule", {}))
+    run = read_config(checkpoint.with_name("config.yaml"))
+    own_data = run is not None and _same_place(data.root, data_root(run, checkpoint.parent))
+    # A run's way of drawing splits is for its own data. Other data is tested whole.
+    inherited = _inherited(data, run["data"]) if run and not own_data else []
+    data.may_draw = not inherited
+    trainer = cli.make_trainer(logger=False)
     scores = dict(trainer.test(ClassifierModule(model), datamodule=data, verbose=False)[0])
+    if data.trained_on is not None:
+        scores["test_overlap"] = int(torch.isin(data.splits[data.tested_split].digests(), data.trained_on).sum())
     if trainer.is_global_zero:
-        print(describe_scores(scores), *remark, sep="\n")
+        print(describe_model(model, trainer), *describe_scores(scores), sep="\n")
+        if own_data and data.trained_on is None:
+            print("This run did not record its images, so some of these may be ones that the model was fitted to.")
+        if inherited and not data.follows_record:
+            print(f"The run's {' and '.join(inherited)} split its own data, and not this.")
         if config.out is not None:
             write_json(out, scores)
 
 
-def _compare_with_run(data: ImageDataModule, run_config: Path) -> list[str]:
-    """Keep a run's way of splitting its own data from other data, and say if that changes what the figures mean."""
-    try:
-        fitted = yaml.safe_load(run_config.read_bytes())["data"]
-        roots = {Path(str(root)).expanduser().resolve() for root in (fitted["root"], data.root)}
-    except (OSError, yaml.YAMLError, KeyError, TypeError):  # The checkpoint is not in a run's folder.
-        return []
-    if len(roots) == 1:
-        data.setup("test")
-        return ["The model was fitted to these very images."] if data.tested_split == "train" else []
-    inherited = {name: value for name, value in _UNSPLIT.items() if value != getattr(data, name) == fitted.get(name)}
-    vars(data).update(inherited)
-    return [f"The run's {' and '.join(inherited)} split {fitted['root']}, and not this data."] if inherited else []
+def _same_place(*roots: object) -> bool:
+    return len({Path(str(root)).expanduser().resolve() for root in roots}) == 1
+
+
+def _inherited(data: ImageDataModule, run: dict[str, object]) -> list[str]:
+    """The options that draw splits and that are still the run's; none if the user changed any of them."""
+    used = [name for name, unused in UNSPLIT.items() if getattr(data, name) != unused]
+    return used if all(getattr(data, name) == run.get(name) for name in used) else []

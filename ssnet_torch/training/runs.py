@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+import yaml
 from filelock import FileLock, Timeout
 
 from ssnet_torch.data.places import joins_data, new_run_folder
@@ -15,6 +16,7 @@ from ssnet_torch.runtime.files import check_writable
 logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
+_MODELS = ("best.ckpt", "last.ckpt")
 
 
 def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
@@ -30,6 +32,23 @@ def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
     if isinstance(data, str) and joins_data(folder, data):
         logger.warning("%s is inside the data, so a later run would read it as data: move it afterwards.", folder)
     return folder
+
+
+def read_config(path: Path) -> dict[str, Any] | None:
+    """The options in a run's own ``config.yaml``, as plain data; None for any other file."""
+    if path.name != "config.yaml" or not any(path.with_name(name).exists() for name in (*_MODELS, _LOCK)):
+        return None
+    try:
+        config = yaml.safe_load(path.read_bytes())
+        return config if config["out"] and config["data"]["root"] else None
+    except (OSError, yaml.YAMLError, KeyError, TypeError):
+        return None
+
+
+def data_root(config: dict[str, Any], folder: Path) -> Path:
+    """Where a run's data is. A relative path that is not found from here is looked for above the run's folder."""
+    root = Path(str(config["data"]["root"])).expanduser()
+    return next((place / root for place in (Path(), *folder.resolve().parents) if (place / root).exists()), root)
 
 
 @contextlib.contextmanager
@@ -56,7 +75,7 @@ def remove_if_empty(folder: Path) -> None:
 
 
 def _check_free(folder: Path, resumed: str | None) -> None:
-    holds_model = any((folder / name).exists() for name in ("best.ckpt", "last.ckpt"))
+    holds_model = any((folder / name).exists() for name in _MODELS)
     if holds_model and not (resumed and Path(resumed).parent.samefile(folder)):
         last = folder / "last.ckpt"
         resume = f", or resume it with --ckpt_path {last}" if last.exists() else ""

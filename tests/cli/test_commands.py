@@ -18,7 +18,7 @@ from tests.photos import BACKBONE, CLASSES, SMALL, write_classes, write_splits
 
 CONFIGS = Path(__file__).parents[2] / "lightning_configs"
 MODEL = ["--model.backbone", BACKBONE, "--model.pretrained", "false", "--trainer.devices", "1"]
-SMALL_MODEL = [*MODEL, "--model.settings", json.dumps(SMALL)]
+SMALL_MODEL = [*MODEL, "--model.recipe", "ssnet", "--model.settings", json.dumps(SMALL)]
 RANDOM = ["--backbone", BACKBONE, "--no-pretrained", *(f"--set={name}={value}" for name, value in SMALL.items())]
 
 
@@ -44,7 +44,8 @@ def rows_of(path):
 
 
 def test_fit_leaves_a_whole_run_that_test_reproduces(run, root):
-    assert {"best.ckpt", "last.ckpt", "config.yaml", "metrics.json", "confusion.png"} <= {p.name for p in run.iterdir()}
+    written = {path.name for path in run.glob("[!.]*")} - {"review.png"}
+    assert written == {"best.ckpt", "config.yaml", "metrics.json", "confusion.png", "review.csv"}
     scores = json.loads((run / "metrics.json").read_text())
     assert (scores["val_images"], scores["test_images"]) == (5, 11)
     assert scores["test_accuracy"] > 0.9
@@ -82,9 +83,11 @@ def test_a_second_run_never_replaces_the_first(run, root, capsys):
     assert sorted(path.parent.name for path in Path("runs").glob("*/best.ckpt")) == ["train", "train-2"]
 
 
-@pytest.mark.parametrize("name", ["finetune", "finetune_second_order", "finetune_prototypes", "finetune_gap", "dspmk"])
+@pytest.mark.parametrize(
+    "name", ["finetune", "finetune_ssnet", "finetune_second_order", "finetune_prototypes", "finetune_gap", "dspmk"]
+)
 def test_configs_train_a_model_that_loads(name, root):
-    size = {"finetune": ["--model.settings", json.dumps(SMALL)]}.get(name, [])
+    size = ["--model.settings", '{"scales": [64], "reduce_to": 8}'] if name in ("finetune", "finetune_ssnet") else []
     options = ["--data.root", root, "--out", "run", "--trainer.max_epochs", 1, "--model.freeze_norm", "true"]
     # The rates suit pretrained features. Random ones differ so little between images that a step would drown them.
     options += ["--model.backbone_lr", 1e-7, "--data.augment", "false"]
@@ -188,7 +191,7 @@ def test_predicting_on_one_device_loads_no_training_library(run, root):
 
 @pytest.mark.parametrize(
     ("command", "wanted", "most_lines"),
-    [("", "predict", 30), ("fit photos", "--data.root FOLDER", 6), ("fit --help", "--data.val_fraction", 500)],
+    [("", "predict", 30), ("fit photos", "--data.root FOLDER", 6), ("fit --help", "--data.val_fraction", 600)],
 )
 def test_usage_and_help_are_short(command, wanted, most_lines, capsys):
     with pytest.raises(SystemExit):

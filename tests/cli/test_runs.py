@@ -40,12 +40,13 @@ def scores_in(path):
 
 
 def test_a_run_s_own_split_is_not_applied_to_other_data(run, capsys):
+    other = write_classes(Path("other"), [4, 4, 4], first=50)
     assert main(["test", "--config", run / "config.yaml"]) == 0
     assert scores_in(run / "test_metrics.json")["test_images"] == 3
-    assert main(["test", "--config", run / "config.yaml", "--data.root", "photos"]) == 0
+    assert main(["test", "--config", run / "config.yaml", "--data.root", other]) == 0
     assert scores_in(run / "test_metrics.json")["test_images"] == 12
     assert main(["test", "--config", run / "config.yaml", "--data.val_fraction", 0]) == 0
-    assert "fitted to these very images" in capsys.readouterr().out
+    assert "9 of these images are also training images" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -87,7 +88,7 @@ def test_a_folder_is_refused_while_a_run_writes_to_it_and_tidied_after_a_kill(ca
     assert "Another run is writing" in capsys.readouterr().err
     assert [path.name for path in Path("run").glob("*.ckpt")] == [".0123.partial.ckpt"]
     assert main(["fit", "--data.root", "photos", "--out", "run", *GAP]) == 0
-    assert sorted(path.name for path in Path("run").glob("*.ckpt")) == ["best.ckpt", "last.ckpt"]
+    assert sorted(path.name for path in Path("run").glob("*.ckpt")) == ["best.ckpt"]
 
 
 def test_a_run_that_wrote_nothing_leaves_its_name_to_the_next(capsys):
@@ -147,7 +148,7 @@ def test_a_run_from_inside_the_data_does_not_become_a_class(monkeypatch, caplog)
 
 
 def test_fine_tuning_that_does_harm_leaves_the_solved_model_even_after_resuming(capsys):
-    options = ["--data.root", "photos", "--data.val_fraction", 0.25, "--model.cache", "false", *GAP]
+    options = ["--data.root", "photos", "--data.val_fraction", 0.25, "--trainer.precision", 32, *GAP]
     assert main(["fit", *options, "--out", "frozen"]) == 0
     ruinous = ["--model.finetune", "true", "--model.backbone_lr", 0.1, "--out", "tuned"]
     for more in (["--trainer.max_epochs", 1], ["--trainer.max_epochs", 2, "--ckpt_path", "tuned/last.ckpt"]):

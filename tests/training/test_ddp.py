@@ -11,8 +11,8 @@ import torch
 
 from ssnet_torch import load
 from ssnet_torch.data import list_images, open_data, read_image
-from ssnet_torch.training import classification_metrics
-from tests.photos import write_splits
+from ssnet_torch.training import classification_metrics, outputs_for
+from tests.photos import CLASSES, write_splits
 from tests.training.two_ranks import train
 
 
@@ -35,7 +35,7 @@ def run(tmp_path_factory):
     return root, out, [torch.load(out / f"rank{rank}.pt") for rank in range(2)]
 
 
-@pytest.mark.parametrize("name", ["frozen", "whole", "uneven", "one_empty"])
+@pytest.mark.parametrize("name", ["frozen", "whole", "controls", "uneven", "one_empty"])
 def test_weights_and_codebooks_are_bit_equal_across_ranks(run, name):
     first, second = (results[name]["state"] for results in run[2])
     torch.testing.assert_close(first, second, atol=0, rtol=0)
@@ -75,6 +75,24 @@ def test_an_odd_test_set_is_counted_and_predicted_once(run):
     torch.testing.assert_close(torch.load(out / "descriptors.pt")["descriptors"], descriptors, atol=1e-4, rtol=1e-3)
 
 
+def test_the_controls_leave_the_metrics_exact(run):
+    model, test = load(run[1] / "controls" / "epoch=2.ckpt"), open_data(run[0])["test"]
+    expected = classification_metrics(outputs_for(model, test), test.labels)
+    for results in run[2]:
+        assert {name: results["controls"]["scores"][f"test_{name}"] for name in expected} == pytest.approx(
+            expected, abs=1e-4
+        )
+
+
+def test_the_images_are_checked_by_one_rank(run):
+    assert [results["opened"] for results in run[2]] == [1, 0]
+
+
+def test_a_signal_to_one_rank_stops_both_with_a_whole_checkpoint(run):
+    assert [results["signalled"] for results in run[2]] == [143, 143]
+    assert torch.load(run[1] / "signalled" / "last.ckpt")["global_step"] == 1
+
+
 def test_an_error_on_one_rank_is_raised_on_both(run):
     assert all("(2, 7, 5, 5)" in results["error"] for results in run[2])
 
@@ -87,3 +105,12 @@ def test_the_fit_command_solves_an_svm_on_two_ranks(run):
 def test_the_solved_model_competes_on_two_ranks(run):
     assert torch.load(run[1] / "harmed" / "best.ckpt")["global_step"] == 0
     assert json.loads((run[1] / "harmed" / "metrics.json").read_text())["val_images"] == 5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it forks")
+def test_a_notebook_gets_its_model_and_classes_back(tmp_path):
+    # A process that has used OpenMP or autograd cannot fork safely, so this takes a fresh one.
+    command = [sys.executable, "-m", "tests.training.notebook_ranks", write_splits(tmp_path)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout.splitlines()[-1]) == [[CLASSES, [0, 1, 2] * 2]] * 2

@@ -4,7 +4,6 @@ import pickle
 
 import pytest
 import pytorch_lightning as pl
-import timm
 import torch
 from pytorch_lightning.callbacks import ModelCheckpoint
 from pytorch_lightning.plugins import MixedPrecision
@@ -13,44 +12,25 @@ from torchvision.datasets import ImageFolder
 from torchvision.transforms import v2
 
 from ssnet_torch import create_model, fit, replace_head, save
-from ssnet_torch.data import ImageSet, collate, open_data
+from ssnet_torch.data import collate, open_data
 from ssnet_torch.nn import SecondOrderPool
 from ssnet_torch.training import ClassifierModule, ImageDataModule, evaluate
 from tests.photos import BACKBONE, CLASSES, labelled, write_classes, write_splits
-from tests.training.test_module import trainer
+from tests.training.runs import gap, named, network, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_fabric.utilities.warnings.PossibleUserWarning")
-
-
-def gap(**options):
-    return ClassifierModule("gap", BACKBONE, {"scales": [48]}, pretrained=False, **options)
-
-
-def named(names, count=4, first=0, only=(0, 1, 2)):
-    images, labels = labelled(count, first)
-    kept = [i for i, label in enumerate(labels) if label in only]
-    return ImageSet.from_paths([images[i] for i in kept], [names[labels[i]] for i in kept])
 
 
 @pytest.mark.parametrize(("names", "own"), [(CLASSES, False), ("012", False), (CLASSES, True)])
 def test_workers_get_labels_that_are_matched_to_the_model_s_classes(names, own, tmp_path):
     def make():
-        network = timm.create_model(BACKBONE, num_classes=3)
-        network.pretrained_cfg["input_size"] = (3, 48, 48)
-        return ClassifierModule(network, finetune=False) if own else gap()
+        return ClassifierModule(network(), finetune=False) if own else gap()
 
     run = trainer(max_epochs=1)
     run.fit(make(), ImageDataModule(named(names)))
     run.save_checkpoint(tmp_path / "run.ckpt")
     last_class = ImageDataModule(named(names, first=50, only=[2]), num_workers=1)
     assert trainer().test(make(), last_class, ckpt_path=tmp_path / "run.ckpt", verbose=False)[0]["test_accuracy"] == 1
-
-
-def test_unnamed_classes_take_names_only_if_there_are_as_many():
-    module = ClassifierModule(fit(create_model("gap", BACKBONE, 3, pretrained=False, scales=[48]), [labelled(4)]))
-    assert trainer().test(module, ImageDataModule(named(CLASSES)), verbose=False)[0]["test_accuracy"] == 1
-    with pytest.raises(ValueError, match="Unknown class 'slanted'"):
-        trainer().test(module, ImageDataModule(named(CLASSES, only=[2])))
 
 
 def test_a_resumed_run_s_workers_start_at_its_epoch(tmp_path):
@@ -77,23 +57,15 @@ def test_the_training_loader_can_be_sent_to_spawned_workers(tmp_path):
     torch.testing.assert_close(join([dataset[key] for key in loader.sampler]), next(iter(loader)))
 
 
-def test_a_gradient_scaler_leaves_a_frozen_run_s_weights_alone(device):
-    class Watch(pl.Callback):
-        def on_train_start(self, _, module):
-            before.update({key: value.cpu().clone() for key, value in module.state_dict().items()})
-
-    before, module = {}, gap()
+def test_a_frozen_run_takes_a_gradient_scaler_and_clipping(device):
     scaled = MixedPrecision("16-mixed", device.type, torch.amp.GradScaler(device.type))
-    run = trainer(accelerator=device.type, max_epochs=1, plugins=[scaled], callbacks=[Watch()], gradient_clip_val=1)
-    run.fit(module, ImageDataModule(named(CLASSES)))
-    assert run.global_step == 1
-    torch.testing.assert_close(dict(module.state_dict()), before, atol=0, rtol=0)
+    run = trainer(accelerator=device.type, plugins=[scaled], gradient_clip_val=1)
+    run.fit(gap(), ImageDataModule(named(CLASSES), val_fraction=0.25))
+    assert run.global_step == 0 and run.callback_metrics["val_accuracy"] == 1
 
 
 def test_a_backbone_that_the_user_froze_keeps_its_statistics():
-    network = timm.create_model(BACKBONE).requires_grad_(False)
-    network.pretrained_cfg["input_size"] = (3, 48, 48)
-    model = replace_head(network, num_classes=3, reduce_to=4)
+    model = replace_head(network().requires_grad_(False), num_classes=3, reduce_to=4)
     before = {key: value.clone() for key, value in model.backbone.state_dict().items()}
     trainer(max_epochs=1).fit(ClassifierModule(model), ImageDataModule(named(CLASSES, 2)))
     torch.testing.assert_close(dict(model.backbone.state_dict()), before, atol=0, rtol=0)

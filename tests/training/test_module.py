@@ -3,7 +3,6 @@ import re
 
 import pytest
 import pytorch_lightning as pl
-import timm
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -11,18 +10,9 @@ from ssnet_torch import create_model, fit, load, replace_head
 from ssnet_torch.data import ImageSet, image_loader
 from ssnet_torch.training import ClassifierModule, ImageDataModule
 from tests.photos import BACKBONE, CLASSES, SMALL, labelled, write_classes, write_splits
+from tests.training.runs import gap, network, trainer
 
 pytestmark = pytest.mark.filterwarnings("ignore::lightning_fabric.utilities.warnings.PossibleUserWarning")
-
-
-def trainer(**options):
-    quiet = {
-        "logger": False,
-        "enable_checkpointing": False,
-        "enable_progress_bar": False,
-        "enable_model_summary": False,
-    }
-    return pl.Trainer(devices=1, **quiet | options)
 
 
 def small(**options):
@@ -42,7 +32,7 @@ def test_a_frozen_run_is_fit_without_gradient_steps(root, tmp_path):
     expected = fit(create_model("ssnet", BACKBONE, 3, pretrained=False, **SMALL), image_loader(data.splits["train"], 5))
     images = labelled(2, first=70)[0]
     torch.testing.assert_close(module.eval()(images), expected(images), atol=2e-2, rtol=1e-2)
-    assert run.global_step == 1
+    assert (run.global_step, run.optimizers, module.model.training) == (0, [], False)
     assert run.callback_metrics["val_accuracy"] == 1
 
     run.save_checkpoint(tmp_path / "run.ckpt")
@@ -52,6 +42,16 @@ def test_a_frozen_run_is_fit_without_gradient_steps(root, tmp_path):
 
     one_class = ImageDataModule(write_classes(tmp_path / "last class", [0, 0, 3], first=90))
     assert trainer().test(module, one_class, verbose=False)[0]["test_accuracy"] == 1
+
+
+@pytest.mark.parametrize(("folder", "monitor"), [(".", "val_loss"), ("train", None)])
+def test_lightning_saves_a_frozen_run_and_its_trainer_stays_as_it_was(root, folder, monitor, tmp_path):
+    saver = pl.callbacks.ModelCheckpoint(tmp_path, monitor=monitor)
+    run = trainer(callbacks=[saver], enable_checkpointing=True, enable_progress_bar=True)
+    run.fit(gap(), ImageDataModule(root / folder))
+    assert [str(path) for path in tmp_path.iterdir()] == [saver.best_model_path]
+    assert run.test(datamodule=ImageDataModule(root), ckpt_path="best", verbose=False)[0]["test_accuracy"] == 1
+    assert (run.limit_train_batches, run.num_sanity_val_steps) == (1.0, 2)
 
 
 def test_data_without_a_validation_split_draws_no_warning(root, recwarn):
@@ -68,7 +68,7 @@ def test_data_without_a_validation_split_draws_no_warning(root, recwarn):
 def test_the_summary_shows_a_model_in_training(root):
     modes = []
     summary = pl.callbacks.LambdaCallback(on_fit_start=lambda _, module: modes.append(module.model.training))
-    trainer(max_epochs=1, callbacks=[summary]).fit(small(), ImageDataModule(root))
+    trainer(max_epochs=1, callbacks=[summary]).fit(gap(finetune=True), ImageDataModule(root))
     assert modes == [True]
 
 
@@ -90,8 +90,8 @@ def test_the_backbone_trains_only_after_its_frozen_epochs(root):
 
 @pytest.mark.parametrize("swapped", [False, True])
 def test_a_module_of_the_user_s_own_is_given_normalised_batches(root, swapped):
-    model = timm.create_model(BACKBONE, num_classes=3)
-    module = ClassifierModule(replace_head(model, reduce_to=8) if swapped else model, freeze_norm=True, lr=1e-6)
+    model = replace_head(network(), reduce_to=8) if swapped else network()
+    module = ClassifierModule(model, freeze_norm=True, lr=1e-6, refit=True)
     run = trainer(max_epochs=1)
     run.fit(module, ImageDataModule(root))
     assert run.callback_metrics["val_accuracy"] == 1
