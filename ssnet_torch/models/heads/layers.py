@@ -11,7 +11,7 @@ from ssnet_torch.nn.fittable import TracksTraining
 
 
 class LinearHead(nn.Linear, TracksTraining):
-    """A linear layer for unit-length descriptors, solved by ``"ridge"`` regression or as a linear ``"svm"``.
+    """A linear layer for unit-length descriptors, solved under a ``"ridge"`` penalty or as a linear ``"svm"``.
 
     It lengthens its input by a constant, so that it learns at the rates that suit a network's usual classifier.
     """
@@ -50,7 +50,7 @@ class KernelHead(nn.Module):
         self.register_buffer("support", torch.zeros(0, in_features))
         self.register_buffer("weight", torch.zeros(num_classes, 0))
         self.bias = nn.Parameter(torch.zeros(num_classes))
-        self.register_load_state_dict_pre_hook(_make_room)
+        self.register_load_state_dict_pre_hook(resize_on_load)
 
     @property
     def is_trained(self) -> bool:
@@ -64,10 +64,11 @@ class KernelHead(nn.Module):
         return matmul(similarities, self.weight.T.to(similarities.dtype)) + self.bias
 
 
-def _make_room(head: KernelHead, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    for name in ("support", "weight"):
+def resize_on_load(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    """A hook that gives a module's own buffers the stored shapes, before their values are loaded."""
+    for name, buffer in list(module.named_buffers(recurse=False)):
         if prefix + name in state:
-            setattr(head, name, getattr(head, name).new_empty(state[prefix + name].shape))
+            setattr(module, name, buffer.new_empty(state[prefix + name].shape))
 
 
 Head = nn.Linear | KernelHead
