@@ -18,7 +18,7 @@ def main(argv: Sequence[str]) -> int:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders to search at any depth")
     parser.add_argument("--out", dest="folder", required=True, metavar="DIR", help="the index to make, or to add to")
     source = parser.add_mutually_exclusive_group()
-    source.add_argument("--recipe", help="(default: the index's own, or ssnet for a new one)")
+    source.add_argument("--recipe", help="(default: the index's own, or salient for a new one)")
     source.add_argument("--checkpoint", metavar="CKPT", help="written by ssnet fit or ssnet_torch.save")
     add_model_options(parser)
     add_descriptor_options(parser)
@@ -29,6 +29,7 @@ def main(argv: Sequence[str]) -> int:
     add_single_device_option(parser)
     add_batch_options(parser)
     add_cache_options(parser)
+    parser.set_defaults(cache=False)
     options = vars(parser.parse_args(argv))
 
     from ssnet_torch.models.checkpoints import load

@@ -9,20 +9,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import none_readable
-from ssnet_torch.data.survey import find_unreadable
 from ssnet_torch.models.checkpoints import rebuild, record_of
-from ssnet_torch.models.fitting.driver import STAGE_IMAGES, solve
 from ssnet_torch.models.model import Model
-from ssnet_torch.models.registry import plain_settings, warn_of_unused_backbone
+from ssnet_torch.models.registry import DEFAULT_RECIPE, plain_settings, warn_of_unused_backbone
 from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.retrieval.compact import ENOUGH
-from ssnet_torch.retrieval.describer import DIMS, WHITEN, Describer, search_model
-from ssnet_torch.retrieval.image_files import Paths, list_files
+from ssnet_torch.retrieval.describer import DIMS, SAMPLE_IMAGES, WHITEN, Describer
+from ssnet_torch.retrieval.image_files import Paths, list_files, stamp
 from ssnet_torch.retrieval.index import Changes, Index, open_index
 from ssnet_torch.retrieval.model_files import create, fitted_to, writing
+from ssnet_torch.retrieval.recipe_defaults import search_model
 from ssnet_torch.runtime.devices import autocast, usable_device
 from ssnet_torch.runtime.modes import seeded
 
@@ -40,7 +38,7 @@ def index_images(
     dims: int | None = None,
     whiten: float | None = None,
     seed: int = 0,
-    cache: str | bool = True,
+    cache: str | bool = False,
     device: str | None = None,
     precision: str = "32-true",
     batch_size: int | None = None,
@@ -55,13 +53,13 @@ def index_images(
     Args:
         paths: Images, and folders to search at any depth. Unreadable ones are reported in the ``Changes``.
         folder: The index.
-        recipe: A name, ``"ssnet"`` by default; or a model from ``load``, ``create_model`` or ``replace_head``.
+        recipe: A name, ``"salient"`` by default; or a model from ``load``, ``create_model`` or ``replace_head``.
         backbone, settings, pretrained: See :func:`ssnet_torch.create_model`.
         pool: An index stores no code. So if its model was built on a pool or network of your own, pass that module
             as ``pool`` or ``backbone``, both here and to :func:`open_index`.
         dims: The most values in a descriptor, 512 by default; 0 keeps the model's own descriptor as it is.
         whiten: How far to even out the leading components' variances, from 0, the default, to 1.
-        cache: Where the sample's backbone maps are kept: a folder, True for the usual one, or False for nowhere.
+        cache: Where to keep the sample's backbone maps for other runs: a folder, or True for the usual one.
         device, precision, batch_size, progress: See :class:`Index`.
 
     Example:
@@ -94,19 +92,21 @@ def index_images(
             if isinstance(recipe, Model):
                 model = _as_it_stands(recipe)
             else:
-                name = str(recipe or "ssnet")
+                name = str(recipe or DEFAULT_RECIPE)
                 warn_of_unused_backbone(name, backbone)
                 model = search_model(name, copy.deepcopy(backbone), pretrained, **settings)
         describer = Describer(model, DIMS if dims is None else dims, WHITEN if whiten is None else whiten)
         sample = _readable_sample(files, seed)
+        if model.intensity_range is None and sample.intensity_range is not None:
+            # The brightest of the deep images may lie outside the sample.
+            model.intensity_range = ImageSet.from_paths(files).intensity_range
+        stamps = [stamp(file) for file in sample.items]
         with autocast(place, precision):
-            solve(describer.to(place), ImageSet.from_paths(sample), cache=cache, seed=seed, **options)
+            descriptors = describer.to(place).fit(sample, cache=cache, seed=seed, **options)
         index = Index(describer.eval(), create(folder, describer, len(sample)), place, precision, **options)
-        # The sample's maps are in the cache by now. The others' would never be read again.
-        with cached_features(describer, cache):
-            first = index.update(sample, set())
+        index.store.append(sample.items, stamps, descriptors)
         changes = index.update(files, folders)
-        return index, Changes(first.added + changes.added, failures=changes.failures)
+        return index, Changes(len(sample) + changes.added, failures=changes.failures)
 
 
 def _check_reopens(model: Model, network: nn.Module | None, pool: nn.Module | None) -> None:
@@ -136,16 +136,18 @@ def _as_it_stands(model: Model) -> Model:
     return model
 
 
-def _readable_sample(files: list[Path], seed: int) -> list[Path]:
-    sample: list[int] = []
-    for part in torch.randperm(len(files), generator=torch.Generator().manual_seed(seed)).split(STAGE_IMAGES):
-        causes = find_unreadable(files[i] for i in part.tolist())
-        sample += [i for i in part.tolist() if files[i] not in causes]
-        if len(sample) >= STAGE_IMAGES // 2:
+def _readable_sample(files: list[Path], seed: int) -> ImageSet:
+    """The readable images of the first random draw that is at least half readable, or else of the best one."""
+    best = ImageSet.from_paths([])
+    for rows in torch.randperm(len(files), generator=torch.Generator().manual_seed(seed)).split(SAMPLE_IMAGES):
+        draw = ImageSet.from_paths([files[row] for row in sorted(rows.tolist())])
+        causes = draw.unreadable()
+        best = max(best, draw.subset(row for row in range(len(draw)) if row not in causes), key=len)
+        if len(best) >= SAMPLE_IMAGES // 2:
             break
-    if not sample:
-        raise none_readable(f"{path}: {cause}" for path, cause in causes.items())
-    return [files[i] for i in sorted(sample[:STAGE_IMAGES])]
+    if not len(best):
+        raise none_readable(f"{draw.names[row]}: {cause}" for row, cause in causes.items())
+    return best
 
 
 def _check_same(describer: Describer, asked: dict[str, Any], model: Any) -> None:

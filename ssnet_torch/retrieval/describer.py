@@ -2,33 +2,30 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.functional.features.images import Images
+from ssnet_torch.models.fitting.driver import solve
 from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.model import Model
-from ssnet_torch.models.registry import create_model
 from ssnet_torch.nn.second_order.descriptors import Sketch
 from ssnet_torch.retrieval.compact import Compact
 
 DIMS, WHITEN = 512, 0.0
 MAX_DIMS = 4096
+# The most images that a describer is fitted to.
+SAMPLE_IMAGES = 512
 # Wider descriptors are sketched to this first, which bounds the projection and the sample that it is fitted to.
 SKETCH_WIDTH = 8192
-# With no head to weigh them, weak channels and early layers blur a ranking.
-_SEARCH_SETTINGS: dict[str, dict[str, Any]] = {
-    "ssnet": {"standardize": False, "whole_image": 2.0},
-    "gap_matched": {"standardize": False},
-}
-
-
-def search_model(recipe: str, backbone: str | nn.Module | None, pretrained: bool = True, **settings: Any) -> Model:
-    """A recipe without a head, with the defaults that suit search."""
-    return create_model(recipe, backbone, 0, pretrained, **_SEARCH_SETTINGS.get(recipe, {}) | settings)
 
 
 class Describer(nn.Module):
     """A model's descriptors, shortened by :class:`Compact` to at most ``dims`` values, or as they are if that is 0."""
+
+    # Having this tells the fit driver to pass images as they were read, since ``forward`` prepares them for the model.
+    needed_side = None
 
     def __init__(
         self, model: Model, dims: int = DIMS, whiten: float = WHITEN, sketch_width: int = SKETCH_WIDTH
@@ -49,3 +46,16 @@ class Describer(nn.Module):
 
     def forward(self, images: Images) -> Tensor:
         return self.compact(self.model.describe(prepare(self.model, images))).float()
+
+    def fit(self, sample: ImageSet, **options: Any) -> Tensor:
+        """Fit what is unfitted to at most ``SAMPLE_IMAGES`` images, and return their descriptors from the same pass."""
+        batches: list[Tensor] = []
+        solve(self, sample, on_outputs=batches.append, **options)
+        return finite(torch.cat(batches).cpu())
+
+
+def finite(descriptors: Tensor) -> Tensor:
+    """The descriptors, once it is sure that distances between them are numbers."""
+    if not descriptors.isfinite().all():
+        raise ValueError("The model gave NaN or inf for some images. In half precision, try 32-true.")
+    return descriptors

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.folders import list_images
 from ssnet_torch.models.inference import Outputs, outputs_for, run_files
-from ssnet_torch.retrieval.describer import Describer
+from ssnet_torch.retrieval.describer import Describer, finite
 from ssnet_torch.retrieval.image_files import Paths, list_files, outdated, stamp
 from ssnet_torch.retrieval.model_files import read, writing
 from ssnet_torch.retrieval.reranking import SHORTLIST, reranked
@@ -102,7 +102,7 @@ class Index:
         if not len(queries):
             return np.empty((0, self.store.width), np.float32)
         options: dict[str, Any] = {"batch_size": self.batch_size, "progress": self.progress}
-        return _finite(outputs_for(self.describer.model, queries, self._descriptors, **options)).numpy()
+        return finite(outputs_for(self.describer.model, queries, self._descriptors, **options)).numpy()
 
     def search(self, images: Sequence[Any], top: int = 10) -> list[list[Match]]:
         """The nearest indexed images, nearest first, for each of a list of paths, PIL images, arrays or tensors."""
@@ -112,7 +112,7 @@ class Index:
         """The matches of each readable image among some files and folders, and a message for each other one."""
         batches = list(self._describe_files(list_images(paths)))
         readable, failures = [p for batch in batches for p in batch.paths], [f for b in batches for f in b.failures]
-        matches = self._matches(_finite(torch.cat([batch.values for batch in batches])), top) if readable else []
+        matches = self._matches(finite(torch.cat([batch.values for batch in batches])), top) if readable else []
         return dict(zip(readable, matches, strict=True)), failures
 
     def add(self, paths: Paths) -> Changes:
@@ -129,7 +129,7 @@ class Index:
         changes = Changes(unchanged=len(files) - len(pending), dropped=sum(file not in stamps for file in stale))
         for batch in self._describe_files(pending):
             if batch.paths:
-                self.store.append(batch.paths, [stamps[file] for file in batch.paths], _finite(batch.values))
+                self.store.append(batch.paths, [stamps[file] for file in batch.paths], finite(batch.values))
             changes.updated += sum(file in known for file in batch.paths)
             changes.added += sum(file not in known for file in batch.paths)
             changes.failures += batch.failures
@@ -205,9 +205,3 @@ def open_index(
     defaults: dict[str, Any] = {"rerank": version > 1, "skip_missing": version > 1}
     with store.reading():  # This finds a damaged table or a file that is cut short.
         return Index(describer, store, **defaults | options)
-
-
-def _finite(descriptors: Tensor) -> Tensor:
-    if not descriptors.isfinite().all():
-        raise ValueError("The model gave NaN or inf for some images. In half precision, try 32-true.")
-    return descriptors

@@ -48,6 +48,20 @@ def test_index_and_search_keep_the_good_files_and_name_the_bad(capsys):
     assert "holds 17 images: 0 added, 0 updated, 5 unchanged, 2 dropped" in capsys.readouterr().out
 
 
+def test_search_replaces_its_own_results_and_no_other_file(capsys):
+    assert main(["index", "photos", "--out", "index", "--recipe", "bow", *WORDS]) == 0
+    Path("labels.csv").write_text("path,label\n")
+    search = ["search", "index", "photos/down/0.png", "--top", 1]
+    for sheet in ("found.png", "found.jpg") * 2:
+        assert main([*search, "--out", "found.csv", "--sheet", sheet]) == 0
+    assert main(["index", "found.png", "--out", "index"]) == 0
+    for name in ("index/model.ckpt", "index/index.json", "photos/across/3.png", "labels.csv", "found.png"):
+        before = Path(name).read_bytes()
+        for option in ("--out", "--sheet"):
+            assert main([*search, option, name]) == 1 and "would overwrite" in capsys.readouterr().err
+        assert Path(name).read_bytes() == before
+
+
 def test_re_ranking_and_skipping_missing_files_can_be_switched_off(capsys):
     def distances(*options):
         assert main(["search", "index", "photos/down/0.png", "--top", 20, *options]) == 0
@@ -90,6 +104,7 @@ def test_evaluate_scores_retrieval():
     [
         ("search nowhere photos", "no index in"),
         ("index empty.png --out index --recipe bow", "None of the images can be read"),
+        ("search index photos --out both --sheet both", "its own file"),
         ("index photos --out empty.png", "is a file"),
         ("index photos --out index --recipe bow --dims 100000", "dims must be"),
         ("evaluate photos --task retrieval --folds 3", "--folds goes with --task classification"),

@@ -14,7 +14,6 @@ from ssnet_torch import create_model, replace_head
 from ssnet_torch.data import read_image
 from ssnet_torch.nn import SecondOrderPool
 from ssnet_torch.retrieval import index_images, open_index
-from ssnet_torch.retrieval.describer import search_model
 from tests.photos import BACKBONE, QUICK, SMALL, stripes, write_classes
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -38,7 +37,9 @@ def each_finds_itself(index, count):
 
 @pytest.mark.parametrize("dims", [0, 32])
 def test_search_ranks_by_the_distance_between_the_descriptors(dims, photos, device):
-    index_images(photos, "index", backbone=BACKBONE, pretrained=False, settings=SMALL, dims=dims, device=str(device))
+    index_images(
+        photos, "index", "salient", BACKBONE, pretrained=False, settings=QUICK["salient"], dims=dims, device=str(device)
+    )
     index, query = open_index("index", device=device, rerank=False), stripes(1, 99)
     images = [image.to(device) for image in (query, *map(read_image, index.paths))]
     with torch.no_grad():
@@ -93,7 +94,7 @@ def test_an_index_refuses_another_model(other, photos):
 
 
 @pytest.mark.parametrize("first", [1, 2])
-@pytest.mark.parametrize("recipe", ["gap", "ssnet"])
+@pytest.mark.parametrize("recipe", ["gap", "salient"])
 def test_an_index_grows_from_very_few_images_and_says_when_it_has_outgrown_them(recipe, first, photos, caplog):
     model = {"backbone": BACKBONE, "pretrained": False, "settings": QUICK[recipe], "dims": 0}
     index_images(sorted(photos.glob("down/*"))[:first], "index", recipe, **model)
@@ -101,7 +102,7 @@ def test_an_index_grows_from_very_few_images_and_says_when_it_has_outgrown_them(
     each_finds_itself(index, 12)
     assert all(match.path.parent.name == "slanted" for match in index.search([stripes(2, 99)], top=2)[0])
     # Unreduced, gap has nothing to fit.
-    assert ("fitted to just" in caplog.text) == (first == 1 and recipe == "ssnet")
+    assert ("fitted to just" in caplog.text) == (first == 1 and recipe == "salient")
 
 
 def test_a_folder_of_other_files_is_left_alone(photos):
@@ -147,6 +148,33 @@ def test_a_network_of_ones_own_is_asked_for_before_the_work(photos):
         index_images(photos, "index", model)
     index_images(photos, "index", model, network)
     each_finds_itself(open_index("index", torch.nn.Conv2d(3, 8, 8, stride=4)), 12)
+
+
+def test_one_array_in_place_of_a_list_is_refused():
+    with pytest.raises(ValueError, match="list of images"):
+        open_index(FIXTURES / "index_format_1").search(stripes(0, 0).permute(1, 2, 0).numpy())
+
+
+def test_a_new_index_runs_the_backbone_once_an_image_and_caches_nothing(photos, monkeypatch, tmp_path):
+    monkeypatch.setattr("ssnet_torch.retrieval.building.SAMPLE_IMAGES", 8)
+    monkeypatch.setenv("SSNET_CACHE", str(tmp_path / "cache"))
+    network, sizes = torch.nn.Conv2d(3, 8, 8, stride=4), []
+    network.register_forward_hook(lambda _, inputs, __: sizes.extend([inputs[0].shape[-1]] * len(inputs[0])))
+    index, changes = index_images(photos, "index", backbone=network, settings={"scales": [36]}, batch_size=5)
+    assert sizes.count(36) == changes.added == 12 and not (tmp_path / "cache").exists()
+    vectors, paths = index.arrays()
+    np.testing.assert_allclose(vectors, index.describe(paths), atol=1e-4)
+
+
+def test_deep_images_are_indexed_and_searched_on_one_scale(photos, monkeypatch):
+    monkeypatch.setattr("ssnet_torch.retrieval.building.SAMPLE_IMAGES", 4)
+    for path in (files := sorted(photos.rglob("*.png"))):
+        gain = 16 if path == files[0] else 4
+        Image.fromarray(np.asarray(Image.open(path).convert("L")).astype(np.uint16) * gain).save(path)
+    index_images(photos, "index", **WORDS)
+    index = open_index("index")
+    assert index.describer.model.intensity_range == [0, 4095]
+    each_finds_itself(index, 12)
 
 
 def test_a_model_that_gives_nan_neither_adds_nor_finds(photos):
@@ -197,7 +225,8 @@ def test_a_crash_at_any_write_is_made_good_by_the_next_run(photos, monkeypatch):
     crashes = []
     with monkeypatch.context() as patch:
         patch.setattr("os.fsync", lambda _: crashes.append(shutil.copytree("index", str(len(crashes)))))
-        index_images(photos, "index", batch_size=6, **WORDS)
+        patch.setattr("ssnet_torch.retrieval.building.SAMPLE_IMAGES", 6)
+        index_images(photos, "index", **WORDS)
     assert len(crashes) == 6
     with pytest.raises(ValueError, match="unfinished"):
         open_index("2")
@@ -244,8 +273,3 @@ def test_an_index_of_format_1_takes_more_images_and_keeps_its_matches(photos):
     assert {path: after[path] for path, _ in before} == pytest.approx(dict(before), abs=1e-6)
     (photos / "down/0.png").unlink()
     assert index.add(photos).dropped == 1 and len(open_index(folder)) == len(before) + 11
-
-
-def test_averages_are_searched_unstandardised_unless_asked():
-    for asked, expected in (({}, False), ({"standardize": True}, True)):
-        assert search_model("gap_matched", BACKBONE, False, **asked).blueprint["settings"]["standardize"] is expected

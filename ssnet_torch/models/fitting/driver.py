@@ -1,6 +1,6 @@
 """The one driver that fits a module's stages and solves its head, wherever that is asked for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -10,6 +10,7 @@ from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.loading import own_share
 from ssnet_torch.models.fitting.head import find_head, fit_head
+from ssnet_torch.models.fitting.interception import inputs_of
 from ssnet_torch.models.fitting.replay import Replay
 from ssnet_torch.models.fitting.stages import fit_stages, pending_stages
 from ssnet_torch.models.heads.solve import Solved
@@ -21,6 +22,7 @@ from ssnet_torch.models.registry import create_model
 from ssnet_torch.nn.parts import Branches
 from ssnet_torch.runtime.devices import device_of, usable_device
 from ssnet_torch.runtime.modes import evaluating, seeded, uncompiled
+from ssnet_torch.runtime.progress import show_progress
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -70,12 +72,14 @@ def solve(
     seed: int = 0,
     refit: bool = False,
     keep_trained_head: bool = False,
+    on_outputs: Callable[[Tensor], None] | None = None,
     progress: bool = True,
 ) -> Solved | None:
     """:func:`fit`, with the head's cross-validated results. Of an ``ImageSet``, every rank passes the whole.
 
     The head may shrink, so this comes before DDP wraps the module. With ``keep_trained_head``, a model whose head was
-    solved or trained before is left as it is.
+    solved or trained before is left as it is. ``on_outputs`` gets the fitted module's outputs for each batch of the
+    stages' sample, at no further pass through a frozen backbone.
     """
     module = uncompiled(module)
     _check(module, data)
@@ -113,6 +117,9 @@ def solve(
         head = head or (find_head(module, first) if labelled else None)
         groups = data.copies()[positions] if head and isinstance(data, ImageSet) else None
         solved = head and fit_head(module, model, head, passes, groups=groups, progress=progress)
+        if on_outputs:
+            for batch in show_progress(first, "Describing images", progress):
+                on_outputs(module(*inputs_of(module, batch)))
     # Inside an autocast block, the half-precision copies of the weights from before would otherwise stay in use.
     torch.clear_autocast_cache()
     if not solved:
