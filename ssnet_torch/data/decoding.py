@@ -90,7 +90,8 @@ def from_pillow(image: Image.Image) -> Picture:
             DeepImage(values, _keyed(image, values), 2**bits - 1 if declared else None, inverted), orientation
         )
     transparent = image.has_transparency_data
-    if tags and image.mode in ("RGBA", "LA"):
+    # Colours that are marked as multiplied by the band leave no doubt.
+    if tags and image.mode in ("RGBA", "LA") and 1 not in tags.get(Tag.ExtraSamples, ()):
         transparent = is_alpha(np.asarray(image.getchannel("A")))
     mode = "RGBA" if transparent else "L" if image.mode in ("1", "L") else "RGB"
     return Picture(image if image.mode == mode else image.convert(mode), orientation)

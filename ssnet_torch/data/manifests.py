@@ -1,6 +1,7 @@
 """The one reader of CSV manifests."""
 
 import csv
+import decimal
 import logging
 import os
 import re
@@ -77,7 +78,7 @@ def _labels(cell: str) -> tuple[str, ...]:
 def _whole_numbers_alike(rows: list[Row]) -> list[Row]:
     """Where both ``1`` and ``1.0`` occur, as they do once pandas has saved some of the rows, read both as ``1``."""
     labels = {label for row in rows for label in row.labels}
-    whole = {label: m[1] for label in labels if (m := re.fullmatch(r"(-?\d+)[.,]0+", label)) and m[1] in labels}
+    whole = {label: m[1] for label in labels if (m := re.fullmatch(r"(-?\d+)[.,]00?", label)) and m[1] in labels}
     return (
         [row._replace(labels=tuple(sorted({whole.get(x, x) for x in row.labels}))) for row in rows] if whole else rows
     )
@@ -149,7 +150,7 @@ def _check_spelling(path: Path, rows: list[Row]) -> None:
 
 def _meaning(label: str) -> Any:
     """What two spellings of a label share: a number's value, or the words in any order and letter case."""
-    if re.fullmatch(r"[-+]?\d+(\.0*)?", label):
-        return int(label.partition(".")[0])
+    if re.fullmatch(r"[-+]?\d+(\.\d*)?([eE][-+]\d\d?)?", label):
+        return decimal.Decimal(label)
     # Single letters are classes in their own right, as in handwriting.
     return label if len(label) == 1 else tuple(sorted(re.split(r"[\s,;]+", label.casefold())))

@@ -166,6 +166,8 @@ def test_a_tiff_s_true_alpha_counts_and_unnamed_bands_are_refused(tmp_path):
     image = Image.new("RGBA", (8, 8))
     image.paste((0, 0, 0, 255), (2, 2, 6, 6))
     assert read_image(saved(image, tmp_path / "a.tif"))[0, [0, 4], [0, 4]].tolist() == [255, 0]
+    tifffile.imwrite(tmp_path / "c.tif", np.full((8, 8, 4), (0, 0, 0, 100), np.uint8), extrasamples=["assocalpha"])
+    assert (read_image(tmp_path / "c.tif") == 155).all()
     tifffile.imwrite(tmp_path / "b.tif", np.ones((5, 8, 8), np.uint16), photometric="minisblack", planarconfig=2)
     with pytest.raises(UnreadableImage, match="5 bands"):
         read_image(tmp_path / "b.tif")

@@ -53,6 +53,7 @@ def test_the_usual_ways_of_saving(tmp_path, text):
         ("path,labels\na.jpg,scab rust\nb.jpg,rust scab", "line 3: 'rust scab' is spelled 'scab rust'"),
         ("path,labels\na.jpg,scab\nb.jpg,rust\nc.jpg,scab rust", "line 4: .* several labels"),
         (CLEAN + 'c.jpg,"[1, 2]",test', "line 4: .* several labels"),
+        ("path,labels\na.jpg,1.5\nb.jpg,1.50E+00", "line 3: .* is spelled '1.5'"),
         ("path,labels\na.jpg,007\nb.jpg,7", "line 3: '7' is spelled '007'"),
         *[(CLEAN + f"c.jpg,{mark},test", "line 4: .* missing label") for mark in ("NA", "nan", "#N/A", "#REF!")],
         (CLEAN + 'c.jpg,"cat,test\nd.jpg,dog,test', "line 4: a quotation mark"),
@@ -78,7 +79,7 @@ def test_unused_columns_are_reported(tmp_path, caplog):
 @pytest.mark.parametrize(
     ("cells", "labels"),
     [
-        (["1", "1.0", "2.0", "2.5"], ["1", "1", "2.0", "2.5"]),
+        (["1", "1.0", "2.0", "2.5", '"1,000"'], ["1", "1", "2.0", "2.5", "1,000"]),
         (["sea", "lion", "sea lion", "polar bear"],) * 2,
         (["none", "Na", "[unknown]", "(0-10]", "A+", "A-"],) * 2,
     ],
