@@ -114,7 +114,8 @@ def _shuffled_strata(images: ImageSet, seed: int) -> dict[str, list[list[int]]]:
     strata: dict[str, list[int]] = {}
     for i in sorted(range(len(images)), key=images.names.__getitem__):
         strata.setdefault(images.classes[min(labels[i], key=sizes.__getitem__)] if labels[i] else "", []).append(i)
-    firsts, groups = images.copies().tolist(), collections.defaultdict(list)
+    firsts = images.copies().tolist()
+    groups: dict[int, list[int]] = collections.defaultdict(list)
     shuffled: dict[str, list[list[int]]] = {name: [] for name in sorted(strata)}
     for name, stratum in shuffled.items():
         # A stream for each class, so that adding a class leaves the others' draws alone.

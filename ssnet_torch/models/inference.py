@@ -111,7 +111,8 @@ def read_for(model: nn.Module, images: ImageSet) -> ImageSet:
     if isinstance(inner, ImageModel):
         side = inner.needed_side
     else:
-        side = max((IMAGENET | getattr(inner, "pretrained_cfg", {}))["input_size"][-2:])
+        config: dict[str, Any] = IMAGENET | getattr(inner, "pretrained_cfg", {})
+        side = max(config["input_size"][-2:])
     images = dataclasses.replace(images, needed_side=side)
     # Another library's model records no scale, so the set keeps its own.
     if hasattr(inner, "intensity_range"):

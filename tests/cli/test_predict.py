@@ -99,3 +99,17 @@ def test_twelve_bit_images_score_as_their_eight_bit_originals(capsys):
     assert fit_and_predict("twelve.ckpt") == expected and load("twelve.ckpt").intensity_range == [0, 4095]
     assert main(["predict", "eight.ckpt", "new"]) == 1
     assert "nearly black" in capsys.readouterr().err
+
+
+def test_an_image_above_a_novelty_gets_no_label(monkeypatch, capsys):
+    model = load("m.ckpt")
+    monkeypatch.setattr("ssnet_torch.models.checkpoints.load", lambda _: model)
+    model.novelty = None
+    assert [row["novelty"] for row in predicted()] == [""] * 3
+    assert main(["predict", "m.ckpt", "new", "--max-novelty", 0.5]) == 1
+    assert "does not measure novelty" in capsys.readouterr().err
+    labels = [row["label"] for row in predicted()]
+    model.novelty = lambda descriptors, logits: torch.tensor([0.25, 0.75, 0.5])
+    rows = predicted("--max-novelty", 0.5, "--top", 2)
+    assert [(row["label"], row["novelty"]) for row in rows] == [(labels[0], "0.25"), ("", "0.75"), (labels[2], "0.5")]
+    assert [bool(row["score"] or row["label_2"]) for row in rows] == [True, False, True]
