@@ -9,6 +9,7 @@ from . import training as training
 from .functional.core.local_features import LocalFeatures as LocalFeatures
 from .models.checkpoints import load as load
 from .models.checkpoints import save as save
+from .models.exporting import export as export
 from .models.fitting.driver import fit as fit
 from .models.registry import create_model as create_model
 from .models.registry import list_recipes as list_recipes

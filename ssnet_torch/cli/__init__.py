@@ -14,6 +14,7 @@ COMMANDS = {
     "predict": "label images with a checkpoint",
     "extract": "save the descriptors of images",
     "explain": "draw the regions that decided an image's class",
+    "export": "write a checkpoint as one ONNX file",
     "evaluate": "compare recipes by a paper's protocol",
     "choose": "pick settings by cross-validation on training images",
     "index": "make images searchable, or add them to an index",
