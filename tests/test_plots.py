@@ -10,12 +10,13 @@ from torch import nn
 from ssnet_torch import create_model, fit, list_recipes, plots, save
 from ssnet_torch.cli import main
 from ssnet_torch.evaluation.results import Result
-from ssnet_torch.models.evidence import region_evidence
-from ssnet_torch.plots.text import legible
+from ssnet_torch.models.evidence import class_evidence
+from ssnet_torch.plots.text import shortened
 from tests.photos import BACKBONE, QUICK, SMALL, labelled, stripes, write_classes
 
 pytestmark = pytest.mark.filterwarnings("error:.*(Glyph|layout)")
 RECIPES = {
+    "salient": QUICK["salient"],
     "ssnet": SMALL | {"saliency_ratio": 0.9},
     "gap": {"scales": [64]},
     "drop_in": {"size": 64},
@@ -31,10 +32,15 @@ def trained(recipe):
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_evidence_lies_on_the_half_that_shows_the_class(recipe):
     image = torch.cat([stripes(0, 9, (48, 28)), stripes(1, 9, (48, 28))], dim=2)
-    labels, evidence = region_evidence(trained(recipe), image, label=0)
-    left, right = F.adaptive_avg_pool2d(evidence[labels][None], (1, 2)).flatten()
-    assert left > right
-    assert evidence.count_nonzero() > 3
+    model = trained(recipe)
+    for label, sign in ((0, 1), (1, -1)):
+        left, right = F.adaptive_avg_pool2d(class_evidence(model, image, label)[None], (1, 2)).flatten()
+        assert sign * (left - right) > 0
+
+
+def test_all_of_an_image_that_shows_one_class_speaks_for_it():
+    """Evidence that is relative to the other places would sum to zero, and set half of them against the class."""
+    assert (class_evidence(trained("salient"), stripes(1, 9), label=1) > 0).all()
 
 
 def test_the_explanation_has_a_panel_for_each_stage_and_keeps_names_as_text(tmp_path):
@@ -42,13 +48,12 @@ def test_the_explanation_has_a_panel_for_each_stage_and_keeps_names_as_text(tmp_
     model.classes = ["a", "$1 or $2^", "c"]
     figure = plots.explanation(model, stripes(1, 9))
     figure.savefig(tmp_path / "picture.png")
-    *stages, evidence = (axes.get_title() for axes in figure.axes)
+    _, evidence, *stages = (axes.get_title() for axes in figure.axes)
     assert stages == [
-        "Image",
+        "Saliency",
         "Superpixels",
         "Connectedness",
         "Contrast",
-        "Saliency",
         "Kept regions",
         "GMP weights",
         "Second order",
@@ -61,7 +66,7 @@ def test_every_recipe_is_explained(recipe):
     model = fit(create_model(recipe, BACKBONE, 3, pretrained=False, **QUICK[recipe]), [labelled(4)])
     panels = plots.explanation(model, stripes(1, 9), "1").axes
     assert ("Superpixels" in [axes.get_title() for axes in panels]) == recipe.startswith("ssnet")
-    evidence = panels[-1].images[0].get_array()
+    evidence = panels[1].images[0].get_array()
     assert np.abs(evidence[..., 0] - evidence[..., 2]).max() > 0.5
 
 
@@ -88,7 +93,7 @@ def test_the_confusion_matrix_names_what_does_not_fit(predicted, labels, cause):
 
 
 def test_a_character_that_no_font_has_is_escaped():
-    assert legible("a\udcffb") == "a\\udcffb"
+    assert shortened("a\udcffb") == "a\\udcffb"
 
 
 def test_the_comparison_spans_a_standard_deviation_each_way():

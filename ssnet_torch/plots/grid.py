@@ -13,7 +13,7 @@ from torch import Tensor
 from ssnet_torch.data.images import as_image
 from ssnet_torch.functional.features.images import resize
 from ssnet_torch.plots.figure import Picture
-from ssnet_torch.plots.text import legible, literally
+from ssnet_torch.plots.text import plain_text_options, shortened
 
 _SIDE = 448
 
@@ -49,7 +49,7 @@ def gallery(pictures: Mapping[str, Any], outline: Tensor | None = None, columns:
 
     length = min(32, 160 // max(1, min(columns, len(pictures))))
     return arrange(
-        [(legible(str(title), max(length, 3)), panel(picture)) for title, picture in pictures.items()], columns
+        [(shortened(str(title), max(length, 3)), panel(picture)) for title, picture in pictures.items()], columns
     )
 
 
@@ -67,7 +67,7 @@ def arrange(panels: Sequence[tuple[str, Panel]], columns: int) -> Picture:
     for index, (title, panel) in enumerate(panels):
         axes = figure.add_subplot(rows, columns, index + 1, xticks=[], yticks=[], frame_on=False)
         axes.imshow(panel.pixels, **panel.options)
-        axes.set_title(title, fontsize=11, **literally(title))
+        axes.set_title(title, fontsize=11, **plain_text_options(title))
         axes.set_xlabel(panel.key, fontsize=9, color="0.35")
     return figure
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import textwrap
 from collections.abc import Sequence
 from typing import Any
@@ -13,16 +14,26 @@ from sklearn.neighbors import KDTree
 from torch import Tensor, nn
 
 from ssnet_torch.data.datasets import ImageSet
-from ssnet_torch.data.images import as_image
+from ssnet_torch.functional.core.local_features import LocalFeatures
 from ssnet_torch.functional.regions.pooling import region_sizes
 from ssnet_torch.functional.regions.saliency import saliency_terms, select_salient
-from ssnet_torch.models.evidence import region_evidence
+from ssnet_torch.models.evidence import class_evidence
+from ssnet_torch.models.inference import read_for
 from ssnet_torch.models.labels import probabilities
 from ssnet_torch.models.model import ImageModel
-from ssnet_torch.nn import GestaltSaliency, GMPWeights, SalientFeatures, SecondOrder, Superpixels
+from ssnet_torch.nn import (
+    Branches,
+    GestaltSaliency,
+    GMPWeights,
+    LayerFeatures,
+    SalientFeatures,
+    SecondOrder,
+    Superpixels,
+    WeightedMoments,
+)
 from ssnet_torch.plots.figure import Picture
 from ssnet_torch.plots.grid import Panel, arrange, outlined, pixels_of, stretch
-from ssnet_torch.plots.text import legible
+from ssnet_torch.plots.text import shortened
 from ssnet_torch.runtime.devices import to_device_of
 from ssnet_torch.runtime.modes import evaluating
 
@@ -41,13 +52,12 @@ def stages(model: ImageModel, images: Sequence[Any]) -> Picture:
     Example:
         >>> from ssnet_torch import create_model, fit
         >>> images = torch.rand(2, 3, 64, 64)
-        >>> model = fit(create_model("ssnet", "resnet18", pretrained=False, scales=[64]), [images])
-        >>> [axes.get_title() for axes in stages(model, [images[0]]).axes][:4]
-        ['Image', 'Superpixels', 'Connectedness', 'Contrast']
+        >>> model = fit(create_model("salient", "resnet18", pretrained=False, scales=[64]), [images])
+        >>> [axes.get_title() for axes in stages(model, [images[0]]).axes]
+        ['Image', 'Saliency', 'Second order']
     """
-    if not len(images := ImageSet.from_paths(images).items):
+    if not (rows := [_panels(model, image) for image in _read(model, images)]):
         raise ValueError("There are no images to draw.")
-    rows = [_panels(model, as_image(image)) for image in images]
     panels = [
         (title if row is rows[0] else "", panel if row is rows[-1] else dataclasses.replace(panel, key=""))
         for row in rows
@@ -57,16 +67,16 @@ def stages(model: ImageModel, images: Sequence[Any]) -> Picture:
 
 
 def explanation(model: ImageModel, image: Any, label: str | None = None) -> Picture:
-    """The stages of one image, and the regions that speak for (red) and against (blue) a class, or the likeliest.
+    """One image, the places that speak for (red) and against (blue) a class or the likeliest, and then each stage.
 
     Example:
         >>> from ssnet_torch import create_model
         >>> model = create_model("gap", "resnet18", num_classes=2, pretrained=False, scales=[64])
         >>> model.classes = ["cat", "dog"]
-        >>> explanation(model, torch.rand(3, 48, 64), "dog").axes[-1].get_title()[:16]
+        >>> explanation(model, torch.rand(3, 48, 64), "dog").axes[1].get_title()[:16]
         'Evidence for dog'
     """
-    image = as_image(image)
+    (image,) = _read(model, [image])
     panels = _panels(model, image)
     if label is not None and label not in model.classes:
         classes = textwrap.shorten(", ".join(model.classes), 200, placeholder=" ...") or "none"
@@ -75,16 +85,26 @@ def explanation(model: ImageModel, image: Any, label: str | None = None) -> Pict
         with evaluating(model):
             chances = probabilities(model(to_device_of(model, [image])), model.multilabel)[0]
         index = int(chances.argmax()) if label is None else model.classes.index(label)
-        name = legible(model.classes[index], 26)
+        name = shortened(model.classes[index], 26)
         gap = " " if len(name) <= 12 else "\n"
         title = f"Evidence for{gap}{name} ({chances[index]:.0%})"
-        panels[title] = _evidence(*region_evidence(model, image, index), panels["Image"].pixels)
+        evidence = _evidence(class_evidence(model, image, index), panels["Image"].pixels)
+        panels = {"Image": panels["Image"], title: evidence} | panels
     return arrange(list(panels.items()), len(panels) if len(panels) <= 4 else -(-len(panels) // 2))
+
+
+def _read(model: ImageModel, images: Sequence[Any]) -> list[Tensor]:
+    readable = dataclasses.replace(read_for(model, ImageSet.from_paths(images)), needed_side=None)
+    return [readable[index][0] for index in range(len(readable))]
 
 
 def _panels(model: ImageModel, image: Tensor) -> dict[str, Panel]:
     seen, pixels = _watch(model, image), pixels_of(image)
     panels = {"Image": Panel(pixels)}
+    cells = seen[LayerFeatures][2][0] if LayerFeatures in seen else None
+    if cells is not None and cells.weight is not None and WeightedMoments in seen:
+        key = "the class token's attention" if seen[LayerFeatures][0].backbone.attention else "each cell's energy"
+        panels["Saliency"] = _saliency(cells, pixels, key)
     if Superpixels in seen:
         small, scores = (part.cpu() for part in seen[Superpixels][2])
         labels = stretch(small[0], pixels)
@@ -93,7 +113,7 @@ def _panels(model: ImageModel, image: Tensor) -> dict[str, Panel]:
         images, segments = seen[GestaltSaliency][1]
         terms = saliency_terms(images, segments, scores.shape[1])
         for (title, key), values in zip(_TERMS.items(), (*terms, scores), strict=True):
-            panels[title] = Panel(values[0].cpu().numpy()[labels], _SCORES, key)
+            panels.setdefault(title, Panel(values[0].cpu().numpy()[labels], _SCORES, key))
     placing = seen[SalientFeatures][0] if SalientFeatures in seen else None
     if placing is not None and placing.ratio < 1:
         kept = select_salient(scores, region_sizes(small.flatten(1), scores.shape[1]) > 0, placing.ratio)
@@ -103,8 +123,9 @@ def _panels(model: ImageModel, image: Tensor) -> dict[str, Panel]:
     if GMPWeights in seen and not (placing is not None and placing.crop_size):
         _, (_, xy, region, _), weights = seen[GMPWeights]
         panels["GMP weights"] = _weights(xy[0].cpu(), region[0].cpu(), weights[0].cpu(), pixels)
-    if SecondOrder in seen and isinstance(seen[SecondOrder][0].sketch, nn.Identity):
-        panels["Second order"] = _matrix(seen[SecondOrder][2][0].cpu(), seen[SecondOrder][0].in_features, pixels)
+    pool, _, pooled = seen.get(WeightedMoments) or seen.get(SecondOrder) or (None, None, None)
+    if pool is not None and isinstance(pool.sketch, nn.Identity):
+        panels["Second order"] = _matrix(pooled[0].cpu(), pool.in_features, pixels)
     return panels
 
 
@@ -118,10 +139,26 @@ def _watch(model: ImageModel, image: Tensor) -> dict[type, tuple[Any, Any, Any]]
         seen.setdefault(type(module), (module, inputs, output))
 
     with evaluating(model), contextlib.ExitStack() as stack:
+        if isinstance(parts := model.last_stage, Branches):
+            # Stages are drawn even if the head has no use for their parts.
+            stack.callback(parts.weigh, parts.weights)
+            parts.weigh(parts.prior)
         for module in model.modules():
             stack.enter_context(module.register_forward_hook(record))
         model.describe(to_device_of(model, [image]))
     return seen
+
+
+def _saliency(cells: LocalFeatures, pixels: np.ndarray, key: str) -> Panel:
+    """The image, lit where it is salient at the last scale."""
+    weight = cells.weight[0] if cells.scale is None else cells.weight[cells.scale == cells.scale.max()]  # type: ignore[index]
+    weight = weight.cpu().view(2 * [math.isqrt(len(weight))])
+    light = _smooth((weight / weight.quantile(0.98)).clamp(max=1), pixels)
+    return Panel(0.65 * colormaps["magma"](light)[..., :3] + 0.35 * pixels.mean(2, keepdims=True), key=key)
+
+
+def _smooth(values: Tensor, pixels: np.ndarray) -> np.ndarray:
+    return nn.functional.interpolate(values[None, None].float(), pixels.shape[:2], mode="bilinear")[0, 0].numpy()
 
 
 def _hatching(pixels: np.ndarray) -> np.ndarray:
@@ -156,7 +193,7 @@ def _matrix(descriptor: Tensor, side: int, pixels: np.ndarray) -> Panel:
     return Panel(corner.numpy(), options, f"{len(corner)} of {side} channels")
 
 
-def _evidence(labels: Tensor, evidence: Tensor, pixels: np.ndarray) -> Panel:
-    strength = (evidence / evidence.abs().max().clamp(min=1e-6)).numpy()[stretch(labels, pixels)][..., None]
+def _evidence(evidence: Tensor, pixels: np.ndarray) -> Panel:
+    strength = _smooth(evidence / evidence.abs().max().clamp(min=1e-6), pixels)[..., None]
     tint, grey = np.where(strength > 0, (1.0, 0.1, 0.0), (0.0, 0.3, 1.0)), 0.25 + 0.75 * pixels.mean(2, keepdims=True)
     return Panel(grey + 0.75 * abs(strength) * (tint - grey), key="red: for, blue: against")

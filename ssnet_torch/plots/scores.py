@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ssnet_torch.evaluation.results import Result
 from ssnet_torch.plots.figure import Picture
-from ssnet_torch.plots.text import legible, literally
+from ssnet_torch.plots.text import plain_text_options, shortened
 
 _MAX_NAMED, _MAX_COUNTED = 120, 50
 
@@ -32,7 +32,7 @@ def confusion(
     """
     size, counts = len(classes), _count(torch.as_tensor(predicted).cpu(), torch.as_tensor(labels).cpu(), len(classes))
     percent = (100 * counts / counts.sum(1, keepdim=True).clamp(min=1)).numpy()
-    names = [legible(str(name)) for name in classes] if size <= _MAX_NAMED else []
+    names = [shortened(str(name)) for name in classes] if size <= _MAX_NAMED else []
     side, margin = min(2.5 + 0.25 * size, 15), 0.07 * max(map(len, names), default=0)
     figure = Picture(figsize=(side + margin + 1.8, side + 0.85 * margin + 1.1), layout="compressed")
     axes = figure.subplots()
@@ -41,10 +41,10 @@ def confusion(
     figure.colorbar(image, label="% of the true class", ticks=[0, 5, 25, 50, 100], shrink=min(1, 5 / side))
     right, total = int(counts.trace()), int(counts.sum())
     title = f"{title}\n{right:,} of {total:,} right ({right / total:.1%})".lstrip()
-    axes.set_title(title, **literally(title))
+    axes.set_title(title, **plain_text_options(title))
     axes.set(xlabel="Predicted", ylabel="True")
     if names:
-        style: dict[str, Any] = literally("".join(names)) | {"fontsize": min(10, 55 * side / size)}
+        style: dict[str, Any] = plain_text_options("".join(names)) | {"fontsize": min(10, 55 * side / size)}
         slant = 45 if size <= _MAX_COUNTED else 90
         axes.set_xticks(range(size), names, rotation=slant, ha="right", va="center", rotation_mode="anchor", **style)
         axes.set_yticks(range(size), names, **style)

@@ -9,11 +9,11 @@ from matplotlib.font_manager import FontEntry
 _USUAL = "DejaVu Sans"
 
 
-def legible(name: str, length: int = 32) -> str:
+def shortened(name: str, length: int = 32) -> str:
     """A name with its middle cut out if it is long, and with escapes for the characters that no installed font has.
 
     Example:
-        >>> legible("a rather long name", 11)
+        >>> shortened("a rather long name", 11)
         'a rat… name'
     """
     name = "".join(letter if _font_with(letter) else ascii(letter)[1:-1] for letter in name)
@@ -25,7 +25,7 @@ def fonts_for(text: str) -> list[FontEntry]:
     return list({font.name: font for font in map(_font_with, f" {text}") if font}.values())
 
 
-def literally(text: str) -> dict[str, Any]:
+def plain_text_options(text: str) -> dict[str, Any]:
     """The options under which matplotlib draws text as it is, without taking ``$`` for mathematics."""
     return {"parse_math": False, "fontfamily": [font.name for font in fonts_for(text)]}
 

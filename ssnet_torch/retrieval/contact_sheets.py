@@ -9,7 +9,7 @@ from typing import Any
 from PIL import ExifTags, Image, ImageDraw, ImageFont
 
 from ssnet_torch.data.images import UnreadableImage, as_image
-from ssnet_torch.plots.text import fonts_for, legible
+from ssnet_torch.plots.text import fonts_for, shortened
 from ssnet_torch.retrieval.index import Match
 from ssnet_torch.runtime.files import atomic_path
 
@@ -73,5 +73,5 @@ def _draw(sheet: Image.Image, left: int, top: int, image: Any, caption: str, sca
 def _write(sheet: Image.Image, centre: int, top: int, text: str, color: str) -> None:
     """One line, no wider than a tile."""
     font = ImageFont.truetype(fonts_for(text)[-1].fname, 11)
-    fitting = next(short for length in range(32, 1, -1) if font.getlength(short := legible(text, length)) <= _SIDE)
+    fitting = next(short for length in range(32, 1, -1) if font.getlength(short := shortened(text, length)) <= _SIDE)
     ImageDraw.Draw(sheet).text((centre, top), fitting, color, font, anchor="ma")
