@@ -16,7 +16,7 @@ from ssnet_torch.cli.options import (
 def main(argv: Sequence[str]) -> None:
     parser = command_parser("choose")
     parser.add_argument("data", metavar="DATA", help="a folder or a CSV; only its training images are used")
-    parser.add_argument("--recipe", default="ssnet", help="(default: %(default)s)")
+    parser.add_argument("--recipe", default="salient", help="(default: %(default)s)")
     parser.add_argument(
         "--try",
         dest="candidates",
@@ -25,7 +25,7 @@ def main(argv: Sequence[str]) -> None:
         default={},
         required=True,
         metavar="NAME=[VALUES]",
-        help="a setting's candidates, such as 'lambda1=[10,100]'; may be repeated",
+        help="a setting's candidates, such as 'reduce_to=[64,128]'; may be repeated",
     )
     add_model_options(parser)
     parser.add_argument(
@@ -36,16 +36,18 @@ def main(argv: Sequence[str]) -> None:
     )
     parser.add_argument("--seed", type=int, default=0)
     add_single_device_option(parser)
-    parser.add_argument("--batch-size", type=positive, default=16)
+    parser.add_argument("--batch-size", type=positive, help="images in one pass (default: as suits the device)")
     options = vars(parser.parse_args(argv))
 
     from ssnet_torch.data.sources import open_data
     from ssnet_torch.data.splits import split_per_class
     from ssnet_torch.evaluation.choosing import choose_settings
+    from ssnet_torch.runtime.devices import print_device, usable_device
 
     images, count = open_data(options.pop("data"))["train"], options.pop("train_per_class")
     if count:
         images = split_per_class(images, count, seed=options["seed"])["train"]
+    print_device(usable_device(options["device"]))
     trials = choose_settings(images, **options)
     print("Log loss  Mean class accuracy  Settings, best first")
     for trial in trials:

@@ -30,7 +30,7 @@ def main(argv: Sequence[str]) -> None:
         default="classification",
         help="in retrieval, each image queries all the others (default: %(default)s)",
     )
-    parser.add_argument("--recipes", default="gap,ssnet", help="names, joined by commas (default: %(default)s)")
+    parser.add_argument("--recipes", default="salient,probe", help="names, joined by commas (default: %(default)s)")
     add_model_options(parser)
     parser.add_argument("--train-per-class", type=positive, metavar="N", help="train on N a class and test on the rest")
     parser.add_argument("--val-per-class", type=int, default=0, metavar="N", help="set N more aside, unused")
@@ -58,19 +58,21 @@ def main(argv: Sequence[str]) -> None:
         if given := [name for name in _OWN_OPTIONS[other] if options.pop(name, None)]:
             raise ValueError(f"--{given[0].replace('_', '-')} goes with --task {other}.")
 
-    from ssnet_torch.data.places import check_not_among
+    from ssnet_torch.data.places import check_not_among, check_output
     from ssnet_torch.evaluation.protocols import evaluate
     from ssnet_torch.evaluation.results import results_table
     from ssnet_torch.retrieval.protocols import evaluate_retrieval
+    from ssnet_torch.runtime.devices import print_device, usable_device
     from ssnet_torch.runtime.files import check_writable, write_json
 
     out, options["recipes"] = options.pop("json"), [name.strip() for name in options["recipes"].split(",")]
     if out:
-        check_writable(out)
+        check_output(out, rb'"options"')
         check_not_among(out, [options["data"]])
     pictures = options.pop("pictures")
     if folder := _picture_folder(pictures, options["data"]):
         check_writable(folder / "comparison.png")
+    print_device(usable_device(options["device"]))
     results = evaluate_retrieval(**options) if task == "retrieval" else evaluate(**options)
     print(results_table(results))
     if out:

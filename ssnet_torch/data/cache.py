@@ -130,7 +130,7 @@ def _fingerprint(backbone: Backbone) -> str:
         )
         with evaluating(backbone):
             tensors += backbone(probe.to(backbone.mean))
-    return _digest(str(backbone), *tensors)
+    return _digest(str(backbone.net), *tensors)
 
 
 class _MapCache:

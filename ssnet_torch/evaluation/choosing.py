@@ -36,7 +36,7 @@ def choose_settings(
     share_stages: bool = False,
     pretrained: bool = True,
     device: str | None = None,
-    batch_size: int = 16,
+    batch_size: int | None = None,
     seed: int = 0,
     progress: bool = True,
 ) -> list[Trial]:

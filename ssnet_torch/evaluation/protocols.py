@@ -13,7 +13,7 @@ from ssnet_torch.evaluation.metrics import classification_metrics
 from ssnet_torch.evaluation.results import Result
 from ssnet_torch.models.fitting.driver import solved_model
 from ssnet_torch.models.inference import outputs_for
-from ssnet_torch.models.registry import recipe_settings
+from ssnet_torch.models.registry import DEFAULT_RECIPE, recipe_settings, who_has
 from ssnet_torch.runtime.devices import autocast, usable_device
 from ssnet_torch.runtime.progress import progress_heading
 
@@ -22,7 +22,7 @@ Run = TypeVar("Run")
 
 def evaluate(
     data: Any,
-    recipes: Sequence[str] = ("gap", "ssnet"),
+    recipes: Sequence[str] = (DEFAULT_RECIPE, "probe"),
     backbone: str | nn.Module | None = None,
     *,
     train_per_class: int | None = None,
@@ -35,7 +35,7 @@ def evaluate(
     skip_unreadable: bool = False,
     device: str | None = None,
     precision: str = "32-true",
-    batch_size: int = 16,
+    batch_size: int | None = None,
     cache: str | bool = True,
     seed: int = 0,
     progress: bool = True,
@@ -109,7 +109,7 @@ def settings_for_each(recipes: Sequence[str], settings: dict[str, Any]) -> dict[
     """Share settings out among the recipes that have them."""
     own = {name: {key: settings[key] for key in recipe_settings(name) if key in settings} for name in recipes}
     if unused := [key for key in settings if all(key not in taken for taken in own.values())]:
-        raise ValueError(f"None of the recipes {', '.join(recipes)} has the setting {unused[0]!r}.")
+        raise ValueError(f"None of the recipes {', '.join(recipes)} has the setting {unused[0]!r}{who_has(unused[0])}.")
     return own
 
 

@@ -73,6 +73,7 @@ def load(path: str | os.PathLike[str], backbone: nn.Module | None = None, pool: 
         model.load_state_dict(state)
     except RuntimeError as error:
         raise ValueError(f"The weights in {path} do not fit the model: {str(error)[:400]}") from error
+    model.drop_stale_novelty()
     return model.eval()
 
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.features.images import Images, check_range
+from ssnet_torch.models.heads.novelty import Novelty
 from ssnet_torch.models.labels import numbered
 from ssnet_torch.nn.backbones.backbone import Backbone
 from ssnet_torch.nn.parts import Branches
@@ -67,6 +68,11 @@ class Model(nn.Module):
     def forward(self, images: Any) -> Tensor:
         return self.head(self.describe(images))
 
+    def drop_stale_novelty(self) -> None:
+        """Novelty compares with the logits of held-out images, which say nothing once the head has changed."""
+        if self.novelty is not None and not torch.equal(self.novelty.bias, self.head.bias):
+            self.novelty = None
+
     def weigh_parts(self, weights: dict[str, float]) -> None:
         """Give the descriptor's parts these relative lengths, and drop the rest.
 
@@ -88,14 +94,17 @@ class Model(nn.Module):
 
 
 def _resize(head: nn.Linear, weight: Tensor) -> None:
-    # The parameter stays the same object, which an optimiser may already hold. Autograd remembers its old shape for as
-    # long as an earlier output lives, and swapping forgets that.
-    torch.utils.swap_tensors(head.weight, nn.Parameter(weight, head.weight.requires_grad))
+    # The parameter stays the same object, which an optimiser may already hold. While an earlier output lives, autograd
+    # expects gradients of the old shape, and only a change of dtype makes it forget that.
+    head.weight.grad, head.weight.data = None, weight.new_empty(0, dtype=torch.complex64)
+    head.weight.data = weight
     head.in_features = weight.shape[1]
 
 
 def _make_room(model: Model, state: dict[str, Tensor], prefix: str, *_: Any) -> None:
-    """Stored weights may have lost other parts than these have."""
+    """Stored weights may have lost other parts than these have, and may or may not come with a novelty."""
+    if f"{prefix}head.bias" in state:
+        model.novelty = Novelty(model.head.bias) if f"{prefix}novelty.bias" in state else None
     stored = state.get(f"{prefix}head.weight")
     if isinstance(model.last_stage, Branches) and isinstance(model.head, nn.Linear) and stored is not None:
         name = next(name for name, module in model.named_modules() if module is model.last_stage)

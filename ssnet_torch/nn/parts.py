@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from ssnet_torch.functional.core.local_features import LocalFeatures
 from ssnet_torch.nn.containers import Chain, Pick
@@ -23,7 +25,7 @@ class EachLayer(Parallel):
     """Reduce each layer's ``LocalFeatures`` by a stage of its own, and pool the result in one or more ways.
 
     It gives a part of the descriptor for each pool and layer, named ``"POOL LAYER"``. Layers of one shape go through
-    a pool as one batch, so a pool must have no weights.
+    a pool as one batch, so a pool must have no weights. Chains that end in the same module share that one's batch.
 
     Args:
         reducers: A stage for each layer, by the layer's name.
@@ -39,7 +41,7 @@ class EachLayer(Parallel):
         super().__init__()
         self.reduce = nn.ModuleList(Chain(Pick(index), stage) for index, stage in enumerate(reducers.values()))
         widths = [stage.out_features for stage in reducers.values()]
-        self.pools = nn.ModuleDict({kind: nn.ModuleList(map(make, widths)) for kind, make in pools.items()})  # type: ignore[arg-type]
+        self.pools = nn.ModuleDict({kind: nn.ModuleList(map(cache(make), widths)) for kind, make in pools.items()})
         self.places = {f"{kind} {name}": (kind, index) for kind in pools for index, name in enumerate(reducers)}
         self.parts = {name: self._pool(*place).out_features for name, place in self.places.items()}
         self.kept = list(self.parts)
@@ -53,21 +55,14 @@ class EachLayer(Parallel):
 
     def forward(self, layers: list[LocalFeatures]) -> Tensor:
         reduced = {index: self.reduce[index](layers) for index in self._needed()}
-        groups: list[tuple[str, list[int]]] = []
-        for kind, index in (self.places[name] for name in self.kept):
-            shape = reduced[index].values.shape[1:]
-            if groups and groups[-1][0] == kind and reduced[groups[-1][1][0]].values.shape[1:] == shape:
-                groups[-1][1].append(index)
-            else:
-                groups.append((kind, [index]))
-        pooled = []
-        for kind, indices in groups:
-            fields = [reduced[index].tensors() for index in indices]
-            batch = LocalFeatures(
-                **{name: _interleave([f[name] for f in fields]) for name in fields[0] if name != "token"}
-            )
-            pooled.append(self._pool(kind, indices[0])(batch).unflatten(0, (-1, len(indices))).flatten(1))
-        return torch.cat(pooled, dim=1)
+        begun, ends = {}, {}
+        for name in self.kept:
+            kind, index = self.places[name]
+            *steps, ends[name] = pool if isinstance(pool := self._pool(kind, index), Chain) else [pool]
+            begun[name] = (kind, steps, reduced[index].replace(token=None))
+        stepped = _in_batches(begun)
+        pooled = _in_batches({name: (id(ends[name]), [ends[name]], stepped[name]) for name in self.kept})
+        return torch.cat([pooled[name] for name in self.kept], dim=1)
 
     def _needed(self) -> list[int]:
         return sorted({self.places[name][1] for name in self.kept})
@@ -76,8 +71,26 @@ class EachLayer(Parallel):
         return self.pools[kind][index]  # type: ignore[index]
 
 
-def _interleave(batches: list[Tensor]) -> Tensor:
-    return batches[0] if len(batches) == 1 else torch.stack(batches, dim=1).flatten(0, 1)
+def _in_batches(work: dict[str, tuple[Any, list[nn.Module], LocalFeatures]]) -> dict[str, Any]:
+    """Take features through their stages, those of one kind and shape as one batch, which spares a GPU launches."""
+    groups: dict[Any, list[str]] = {}
+    for name, (kind, stages, features) in work.items():
+        groups.setdefault((kind, *features.values.shape[1:]) if stages else name, []).append(name)
+    results = {}
+    for names in groups.values():
+        _, stages, batch = work[names[0]]
+        if len(names) > 1:
+            fields = [work[name][2].tensors() for name in names]
+            batch = LocalFeatures(**{key: torch.cat([own[key] for own in fields]) for key in fields[0]})
+        for stage in stages:
+            batch = stage(batch)
+        for place, name in enumerate(names):
+            results[name] = tree_map_only(Tensor, partial(_share, place, len(names)), batch)
+    return results
+
+
+def _share(place: int, count: int, batch: Tensor) -> Tensor:
+    return batch.unflatten(0, (count, batch.shape[0] // count))[place]
 
 
 class Branches(nn.ModuleList, Parallel):

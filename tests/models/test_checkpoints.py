@@ -2,14 +2,17 @@ import multiprocessing
 import os
 import re
 import signal
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 from torch import nn
 
-from ssnet_torch import create_model, load, save
+from ssnet_torch import create_model, list_recipes, load, save
+from ssnet_torch.models.checkpoints import read_checkpoint, record_in
 from tests.photos import BACKBONE, CLASSES, labelled
+from tests.stored import FOLDER, Stages
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
@@ -81,3 +84,45 @@ def test_being_killed_while_saving_leaves_the_earlier_file(saved):
     process.join()
     assert process.exitcode == -signal.SIGKILL
     assert load(saved).classes == ["=1+1", "chêne"]
+
+
+def test_bytes_changed_inside_the_weights_are_noticed(saved):
+    content = bytearray(saved.read_bytes())
+    content[len(content) // 2 : len(content) // 2 + 64] = b"\xff" * 64
+    saved.write_bytes(content)
+    with pytest.raises(ValueError, match="is damaged"):
+        load(saved)
+
+
+def test_settings_are_plain_data(tmp_path):
+    save(create_model("drop_in", BACKBONE, pretrained=False), tmp_path / "model.ckpt")
+    checkpoint = torch.load(tmp_path / "model.ckpt")
+    checkpoint["ssnet_torch"]["blueprint"]["settings"]["pool_settings"] = {"x": {"class_path": "this.X"}}
+    torch.save(checkpoint, tmp_path / "model.ckpt")
+    with pytest.raises(ValueError, match="no setting 'x'"):
+        load(tmp_path / "model.ckpt")
+    assert "this" not in sys.modules
+
+
+def test_a_name_that_promises_another_format_is_refused(saved):
+    with pytest.raises(ValueError, match=r"end it in \.ckpt"):
+        save(load(saved), saved.with_suffix(".safetensors"))
+
+
+def unresolved(settings):
+    """The settings that are None, but for those where None is a value in its own right."""
+    inner = settings | (settings.get("pool_settings") or {})
+    return {name for name, value in inner.items() if value is None} - {"out_features", "part_weights", "last_stride"}
+
+
+@pytest.mark.parametrize("recipe", list_recipes())
+def test_a_checkpoint_records_what_the_code_chose(recipe):
+    settings = {"code_width": 8} if "paper" in recipe else {}
+    assert not unresolved(create_model(recipe, Stages(), **settings).blueprint["settings"])
+
+
+@pytest.mark.parametrize("name", ["ssnet_default", "gap_default", "gap_matched_default", "drop_in_ssnet"])
+def test_the_migration_fills_in_what_format_1_left_to_the_code(name):
+    checkpoint = read_checkpoint(FOLDER / f"{name}.ckpt")
+    assert unresolved(checkpoint["ssnet_torch"]["blueprint"]["settings"])
+    assert not unresolved(record_in(checkpoint, backbone=Stages())["blueprint"]["settings"])

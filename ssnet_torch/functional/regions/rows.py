@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.core.local_features import LocalFeatures
+from ssnet_torch.functional.core.normalize import safe_sqrt
 from ssnet_torch.functional.core.precision import widen
 from ssnet_torch.functional.regions.pooling import region_sizes
 
@@ -31,7 +32,7 @@ def with_places(rows: Tensor, xy: Tensor, weight: float) -> Tensor:
 
 def weigh_outer_products(rows: Tensor, shares: Tensor) -> Tensor:
     """Scale ``(B, N, C)`` rows so that their outer products have these ``(B, N, 1)`` weights, which may be zero."""
-    return torch.where(shares > 0, shares, 1).sqrt() * (shares != 0) * rows
+    return (safe_sqrt(shares) if shares.requires_grad else shares.sqrt()) * rows
 
 
 def grid_blocks(mask: Tensor, side: int) -> Tensor:

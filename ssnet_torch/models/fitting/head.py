@@ -17,6 +17,7 @@ from ssnet_torch.models.fitting.interception import (
     stopping_at,
 )
 from ssnet_torch.models.heads.layers import Head, KernelHead, LinearHead
+from ssnet_torch.models.heads.novelty import Novelty
 from ssnet_torch.models.heads.solve import Solved, exact_rows, solve_head
 from ssnet_torch.models.heads.spool import Spool
 from ssnet_torch.models.model import Model
@@ -74,11 +75,25 @@ def fit_head(
                 parts.append(labels)
                 if rank_and_size()[0] == 0:
                     spool.append(rows)
-        solved = solve_once(head, lambda: _solve(head, pool, spool.finish(), torch.cat(parts), groups))
-    if model and isinstance(pool, Branches) and solved.part_scales is not None:
-        scales = zip(pool.kept_widths, solved.part_scales.tolist(), strict=True)
-        model.weigh_parts({name: pool.weights[name] * scale for name, scale in scales})
+        descriptors = spool.finish() if rank_and_size()[0] == 0 else spool
+        labels = torch.cat(parts)
+        solved = solve_once(head, lambda: _solve(head, pool, descriptors, labels, groups))
+        if model:
+            factors = _weigh(model, solved.part_scales)
+            novelty = Novelty(model.head.bias)
+            solve_once(novelty, lambda: novelty.fit(descriptors, labels, solved, factors).is_fitted)
+            model.novelty = novelty if novelty.is_fitted else None
     return solved
+
+
+def _weigh(model: Model, scales: Tensor | None) -> Tensor | None:
+    """Give the model's parts the scales that the head chose, and return the factor on each value of its descriptor."""
+    pool = model.last_stage
+    if not isinstance(pool, Branches) or scales is None:
+        return None
+    before, widths = pool.weights, pool.kept_widths
+    model.weigh_parts({name: before[name] * scale for name, scale in zip(widths, scales.tolist(), strict=True)})
+    return torch.cat([torch.full((width,), pool.weights[name] / before[name]) for name, width in widths.items()])
 
 
 def _solve(head: Head, pool: Any, descriptors: Tensor | Spool, labels: Tensor, groups: Tensor | None) -> Solved:
@@ -86,7 +101,7 @@ def _solve(head: Head, pool: Any, descriptors: Tensor | Spool, labels: Tensor, g
     if isinstance(head, nn.Linear) and isinstance(pool, Branches):
         parts = {"parts": list(pool.kept_widths.values())}
     elif isinstance(head, nn.Linear) and type(pool) is Averages:
-        parts = {"parts": pool.widths}
+        parts = {"parts": pool.widths, "anchor": len(pool.widths) - pool.num_scales}
     solved = solve_head(head, descriptors, labels, groups=groups, **parts)
     if isinstance(pool, Branches) and isinstance(pool[0], FirstOrder) and pool.weights[name := pool.names[0][0]]:
         # The first part is what a linear probe sees.

@@ -23,16 +23,19 @@ class Novelty(nn.Module):
         centre: ``(F,)``, the mean descriptor.
         weight: ``(3,)``, on those three signs.
         reference: The weighted sums of at most 1,000 held-out images.
+        bias: That of the head which it was fitted for, to tell when training has changed that head.
     """
 
     centre: Tensor
     weight: Tensor
     reference: Tensor
+    bias: Tensor
 
-    def __init__(self) -> None:
+    def __init__(self, bias: Tensor | None = None) -> None:
         super().__init__()
+        self.register_buffer("bias", torch.zeros(0) if bias is None else bias.detach().clone())
         for name in ("centre", "weight", "reference"):
-            self.register_buffer(name, torch.zeros(0))
+            self.register_buffer(name, self.bias.new_zeros(0))
         self.register_load_state_dict_pre_hook(resize_on_load)
 
     @property

@@ -49,7 +49,7 @@ def ssnet(
     second_order: bool = True,
     mode: str = "sqrt",
     iterations: int | None = 3,
-    alpha: float = 0.75,
+    alpha: float = 1.0,
     cells: bool = True,
     whole_image: float = 0.0,
     part_weights: dict[str, Any] | None = None,

@@ -1,7 +1,7 @@
 """Second-order pooling under the backbone's own saliency, and the linear probe that it has to beat."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
@@ -86,8 +86,9 @@ def salient_backbone(network: nn.Module, layers: Sequence[int] | None, grid: int
 
 def cell_moments(saliency: bool, **pooling: Any) -> dict[str, Callable[[int], nn.Module]]:
     """The second-order pools of single cells: weighted by their saliency, and evenly."""
-    weighted = {"salient_moments": partial(WeightedMoments, **pooling)} if saliency else {}
-    return weighted | {"moments": lambda width: Chain(SaliencyFloor(1), WeightedMoments(width, **pooling))}
+    moments = cache(partial(WeightedMoments, **pooling))
+    even = {"moments": lambda width: Chain(SaliencyFloor(1), moments(width))}
+    return {"salient_moments": moments} | even if saliency else even
 
 
 def first_order(backbone: Backbone) -> FirstOrder:

@@ -76,7 +76,7 @@ class PCA(Fittable):
         weight = (self.weight if self.spread is None else self.weight / widen(self.spread)).T.to(x.dtype)
         if torch.is_grad_enabled():
             x = masked(x, mask)  # NaN in a masked row would reach the weight's gradient.
-        bias = None if self.mean is None else -(self.weight.to(x.dtype) * self.mean.to(x.dtype)).sum(1)
+        bias = None if self.mean is None else matmul(-self.mean[None].to(x.dtype), self.weight.T.to(x.dtype))[0]
         return masked(matmul(x, weight, bias), mask)
 
     def extra_repr(self) -> str:

@@ -32,6 +32,8 @@ class SaliencyFloor(nn.Module):
         self.floor = floor
 
     def forward(self, features: LocalFeatures) -> LocalFeatures:
+        if self.floor == 0 and features.weight is not None:
+            return features
         return features.replace(weight=self.floor + (1 - self.floor) * _weight_of(features))
 
     def extra_repr(self) -> str:
@@ -150,7 +152,7 @@ class WeightedMoments(SecondOrder):
         rows = masked(widen(features.values), features.mask)
         # Rows that do not count are zero, and only a maximum would notice them.
         mask = features.mask if self.mode == "max" else None
-        return super().forward(weigh_outer_products(rows, shares_of(features)[..., None].to(rows.dtype)), mask)
+        return super().forward(weigh_outer_products(rows, _shares_of(features)[..., None].to(rows.dtype)), mask)
 
 
 class WeightedMean(nn.Module):
@@ -168,10 +170,10 @@ class WeightedMean(nn.Module):
 
     def forward(self, features: LocalFeatures) -> Tensor:
         check_width(self, features.values, self.out_features)
-        return l2_normalize((shares_of(features)[..., None] * masked(widen(features.values), features.mask)).sum(1))
+        return l2_normalize((_shares_of(features)[..., None] * masked(widen(features.values), features.mask)).sum(1))
 
 
-def shares_of(features: LocalFeatures) -> Tensor:
+def _shares_of(features: LocalFeatures) -> Tensor:
     """``(B, N)``: how much each feature counts, up to a factor; 0 for padding."""
     weight = torch.where(features.mask, _weight_of(features), 0)
     return weight if features.scale is None else weight * scale_areas(features)

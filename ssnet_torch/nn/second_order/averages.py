@@ -1,10 +1,10 @@
 """Descriptors of the whole image, from each layer's average or class token."""
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssnet_torch.functional.core.local_features import LocalFeatures
@@ -14,8 +14,8 @@ from ssnet_torch.functional.core.pca import channel_spread, principal_components
 from ssnet_torch.functional.core.precision import widen
 from ssnet_torch.functional.core.products import matmul
 from ssnet_torch.functional.regions.pooling import pool_regions
+from ssnet_torch.functional.regions.rows import scale_areas
 from ssnet_torch.nn.fittable import Fittable
-from ssnet_torch.nn.regions.stages import shares_of
 from ssnet_torch.nn.second_order.pooling import SecondOrder
 
 # With fewer images than this, the mean is too noisy to subtract.
@@ -48,15 +48,18 @@ class FirstOrder(nn.Module):
 
     def forward(self, layers: list[LocalFeatures]) -> Tensor:
         vectors = [_summary(layer) for name, layer in zip(self.parts, layers[::-1], strict=True) if name in self.kept]
-        runs = [list(run) for _, run in itertools.groupby(vectors, lambda vector: vector.shape[1])]
-        return torch.cat([l2_normalize(torch.stack(run, dim=1)).flatten(1) for run in runs], dim=1)
+        widest = max(vector.shape[1] for vector in vectors)
+        padded = [F.pad(x, (0, widest - x.shape[1])) if x.shape[1] < widest else x for x in vectors]
+        units = l2_normalize(torch.stack(padded, dim=1))
+        return torch.cat([units[:, place, : vector.shape[1]] for place, vector in enumerate(vectors)], dim=1)
 
 
 def _summary(layer: LocalFeatures) -> Tensor:
+    """The class token or the average, up to a factor. Every scale counts the same."""
     if layer.token is not None:
         return layer.token.sum(1)
     values = masked(widen(layer.values), layer.mask)
-    return matmul(shares_of(layer.replace(weight=None))[:, None].to(values.dtype), values)[:, 0]
+    return (values if layer.scale is None else values * scale_areas(layer)[..., None]).sum(1)  # type: ignore[index]
 
 
 class Averages(Fittable):
