@@ -107,6 +107,7 @@ def _review(cli: TrainingCLI, folder: Path) -> list[str]:
     write_review(folder / "review.csv", images, entries)
     lines = describe_missed_classes(solved.logits, solved.labels, images.classes) if solved else []
     if (sheet := review_sheet(images, entries)) is None:
+        (folder / "review.png").unlink(missing_ok=True)  # A run that failed here may have left one.
         return [*lines, f"No training image deserves a look; {folder / 'review.csv'} has them all."]
     sheet.write(folder / "review.png")
     doubtful, copies = sum(e.doubtful for e in entries), sum(e.duplicate_of is not None for e in entries)

@@ -6,11 +6,12 @@ from pathlib import Path
 import torch
 
 from ssnet_torch.cli.lightning import TrainingCLI, describe_model
+from ssnet_torch.data.places import check_output
 from ssnet_torch.models.checkpoints import load, read_checkpoint
-from ssnet_torch.runtime.files import check_writable, write_json
+from ssnet_torch.runtime.files import write_json
 from ssnet_torch.training.datamodule import UNSPLIT, ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
-from ssnet_torch.training.runs import data_root, read_config
+from ssnet_torch.training.runs import SCORES, data_root, read_config
 from ssnet_torch.training.scoring import describe_scores
 
 
@@ -27,7 +28,7 @@ def main(argv: Sequence[str]) -> None:
     # A run's own metrics.json speaks of the data that it was fitted with.
     out = folder / ("test_metrics.json" if (folder / "best.ckpt").exists() else "metrics.json")
     if config.out is not None:
-        check_writable(out)
+        check_output(out, SCORES)
     data.load_state_dict(read_checkpoint(checkpoint).get("ImageDataModule", {}))
     run = read_config(checkpoint.with_name("config.yaml"))
     own_data = run is not None and _same_place(data.root, data_root(run, checkpoint.parent))

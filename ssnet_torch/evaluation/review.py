@@ -10,6 +10,8 @@ from ssnet_torch.data.tables import write_csv
 from ssnet_torch.models.heads.solve import Solved
 from ssnet_torch.models.labels import label_and_score, probabilities
 
+COLUMNS = ("path", "label", "predicted", "score", "duplicate_of")
+
 
 @dataclasses.dataclass
 class Reviewed:
@@ -58,4 +60,4 @@ def write_review(path: str | os.PathLike[str], images: ImageSet, entries: list[R
         original = "" if entry.duplicate_of is None else images.names[entry.duplicate_of]
         return [images.names[entry.index], entry.label, entry.predicted, score, original]
 
-    write_csv(path, ["path", "label", "predicted", "score", "duplicate_of"], map(row, entries))
+    write_csv(path, COLUMNS, map(row, entries))

@@ -1,5 +1,6 @@
 """Labelled images for Lightning."""
 
+import collections
 import dataclasses
 import functools
 import math
@@ -22,8 +23,9 @@ from ssnet_torch.models.registry import plain_settings
 from ssnet_torch.runtime.devices import to_device
 from ssnet_torch.runtime.ranks import on_first_rank, rank_and_size
 from ssnet_torch.training.augmentation import Augmentation, SeededSampler, WithSeeds, crop_and_mirror, is_random
-from ssnet_torch.training.seeds import run_seed
+from ssnet_torch.training.settings import run_seed
 
+_BATCH_SIZE = 16
 # The options that draw splits at random, at the values with which they draw none.
 UNSPLIT = {"val_fraction": 0.0, "train_per_class": None, "val_per_class": 0, "test_per_class": None}
 
@@ -35,7 +37,7 @@ class ImageDataModule(pl.LightningDataModule):
         root: A folder of class folders; a folder with ``train/``, ``val/`` and ``test/`` of those; or a CSV with the
             columns ``path``, ``labels`` and optionally ``split``. From Python, also a Dataset of ``(image, label)``,
             or a dict of those by split.
-        batch_size: Images in a batch, on each device.
+        batch_size: Images in a batch, on each device. By default 16, and more to solve the head on a GPU.
         num_workers: Loader processes for each device. By default there are none, and threads read the files.
         val_fraction: The share of the training images to hold out, if the data has no validation split.
         train_per_class: For data with no splits: train on this many images a class, and test on the rest.
@@ -63,7 +65,7 @@ class ImageDataModule(pl.LightningDataModule):
     def __init__(
         self,
         root: str | os.PathLike | Dataset | dict[str, Any],
-        batch_size: int = 16,
+        batch_size: int | None = None,
         num_workers: int | None = None,
         val_fraction: float = 0.0,
         train_per_class: int | None = None,
@@ -80,8 +82,8 @@ class ImageDataModule(pl.LightningDataModule):
         intensity_range: list[float] | None = None,
     ) -> None:
         super().__init__()
-        if min(mixup, cutmix) < 0 or not 0 < min_crop <= 1:
-            raise ValueError("mixup and cutmix must be 0 or more, and min_crop above 0 and at most 1.")
+        if min(mixup, cutmix) < 0 or not 0 < min_crop <= 1 or (batch_size is not None and batch_size < 1):
+            raise ValueError("batch_size must be 1 or more, mixup and cutmix 0 or more, and min_crop in (0, 1].")
         self.root, self.batch_size, self.num_workers, self.seed = root, batch_size, num_workers, seed
         self.val_fraction, self.train_per_class = val_fraction, train_per_class
         self.val_per_class, self.test_per_class = val_per_class, test_per_class
@@ -144,7 +146,7 @@ class ImageDataModule(pl.LightningDataModule):
         if not drawn or self._restored["options"] != self._split_options or "train" not in self._opened:
             return None
         images, drawn = self._opened["train"], {"train": self.trained_on} | drawn
-        splits = {name: images.subset(torch.isin(images.digests(), drawn[name]).nonzero()[:, 0]) for name in drawn}
+        splits = {name: _with_digests(images, digests) for name, digests in drawn.items()}
         here = all(splits.values()) and 2 * sum(map(len, splits.values())) > sum(map(len, drawn.values()))
         return self._opened | splits if here else None
 
@@ -205,11 +207,12 @@ class ImageDataModule(pl.LightningDataModule):
         # Lightning starts the workers before it restores its loops, and before it tells the sampler the epoch.
         epoch = self._restored.get("epoch", 0)
         sampler.set_epoch(max(epoch, self.trainer.current_epoch if self.trainer else 0))
-        sampler.done = {epoch: self._restored.get("batches", 0) * self.batch_size}
+        batch_size = self.batch_size or _BATCH_SIZE
+        sampler.done = {epoch: self._restored.get("batches", 0) * batch_size}
         # BatchNorm cannot train on a last batch of one image.
-        lone = len(sampler) > 1 and len(sampler) % self.batch_size == 1
+        lone = len(sampler) > 1 and len(sampler) % batch_size == 1
         options = {"sampler": sampler, "drop_last": lone, "collate_fn": Augmentation(transform, mixers)}
-        return image_loader(dataset, self.batch_size, self.num_workers, **options)
+        return image_loader(dataset, batch_size, self.num_workers, **options)
 
     def val_dataloader(self) -> DataLoader:
         return image_loader(self.splits["val"], self.batch_size, self.num_workers)
@@ -224,3 +227,13 @@ class ImageDataModule(pl.LightningDataModule):
     def tested_split(self) -> str:
         """The test split; without one, the validation split; and for data with no splits, all of it."""
         return next(name for name in ("test", "val", "train") if name in self.splits)
+
+
+def _with_digests(images: ImageSet, digests: Tensor) -> ImageSet:
+    """The images that have these digests. Of copies, only as many as are listed."""
+    left, rows = collections.Counter(digests.tolist()), []
+    for row, digest in enumerate(images.digests().tolist()):
+        if left[digest]:
+            left[digest] -= 1
+            rows.append(row)
+    return images.subset(rows)

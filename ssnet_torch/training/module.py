@@ -33,11 +33,8 @@ from ssnet_torch.training.optimizers import (
     scheduler_config,
     warm_cosine,
 )
-from ssnet_torch.training.seeds import run_seed
+from ssnet_torch.training.settings import Plain, check_agrees, run_seed
 from ssnet_torch.training.tally import Tally
-
-# Under Any, the command line's parser would import and build whatever a "class_path" names.
-Plain = bool | int | float | list | dict | str | None
 
 
 class ClassifierModule(pl.LightningModule):
@@ -306,8 +303,7 @@ class ClassifierModule(pl.LightningModule):
     def _take_record(self, record: dict[str, Any]) -> None:
         """Become a checkpoint's model, but for the weights. Its settings hold for all that the user did not give."""
         if not self._given:
-            if changed := _differences(dict(self.hparams), record["blueprint"] or {}):
-                raise ValueError(f"The model differs from the checkpoint's: {'; '.join(changed)}. Use its settings.")
+            check_agrees(self.hparams, record["blueprint"] or {})
             if not hasattr(self, "model") or self.model.blueprint != record["blueprint"]:
                 self._adopt(rebuild(record))
         elif isinstance(self.model, Model):
@@ -362,18 +358,3 @@ def _send_record(module: ClassifierModule, _state: Any, _prefix: str, metadata: 
 def _receive_record(module: ClassifierModule, _state: Any, _prefix: str, metadata: dict[str, Any], *_: Any) -> None:
     if RECORD in metadata:
         module._take_record(metadata[RECORD])
-
-
-def _differences(options: dict[str, Any], blueprint: dict[str, Any]) -> list[str]:
-    """Where the recipe, the backbone and the settings that were given contradict a saved model's."""
-
-    def compare(given: dict[str, Any], saved: dict[str, Any]) -> list[str]:
-        found = []
-        for name, value in given.items():
-            if isinstance(value, dict) and isinstance(saved.get(name), dict):
-                found += compare(value, saved[name])
-            elif value is not None and value != saved.get(name):
-                found.append(f"{name} is {value!r}, not {saved.get(name)!r}")
-        return found
-
-    return compare({name: options[name] for name in ("recipe", "backbone", "settings") if name in blueprint}, blueprint)

@@ -9,14 +9,23 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from ssnet_torch.data.places import joins_data, new_run_folder
+from ssnet_torch.data.places import check_output, joins_data, new_run_folder, table_signature
+from ssnet_torch.evaluation.review import COLUMNS
 from ssnet_torch.models.checkpoints import read_checkpoint
-from ssnet_torch.runtime.files import check_writable
 
 logger = logging.getLogger(__name__)
 
 _LOCK = ".lock"
 _MODELS = ("best.ckpt", "last.ckpt")
+SCORES = rb'^{\s*("(cv|val|test)_|})'
+# How each of a run's other files starts, so that none of the user's own is taken for one.
+_RESULTS = {
+    "config.yaml": rb"^# pytorch_lightning",
+    "metrics.json": SCORES,
+    "review.csv": table_signature(COLUMNS),
+    "review.png": rb"Matplotlib",
+    "confusion.png": rb"Matplotlib",
+}
 
 
 def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
@@ -28,7 +37,8 @@ def run_folder(out: str | None, data: Any, resumed: str | None) -> Path:
     else:
         folder = new_run_folder(data if isinstance(data, str) else "run")
     _check_free(folder, resumed)
-    check_writable(folder / "best.ckpt")
+    for name, signature in _RESULTS.items():
+        check_output(folder / name, signature)
     if isinstance(data, str) and joins_data(folder, data):
         logger.warning("%s is inside the data, so a later run would read it as data: move it afterwards.", folder)
     return folder

@@ -63,6 +63,8 @@ def test_a_run_keeps_its_split_when_the_data_grows_or_moves(capsys):
     write_classes(Path("photos"), [3, 3, 3], first=97)
     for name in Path("photos").glob("*/9?.png"):
         name.rename(name.with_name(f"0{name.name}"))
+    for path in list(Path("photos").glob("*/?.png")):
+        shutil.copy(path, path.with_stem(f"copy of {path.stem}"))
     shutil.copytree("photos", "moved")
     for more in ([], ["--data.root", "moved"]):
         assert main(["test", "--config", "run/config.yaml", *more]) == 0
@@ -71,7 +73,7 @@ def test_a_run_keeps_its_split_when_the_data_grows_or_moves(capsys):
         assert again["test_loss"] == pytest.approx(fitted["test_loss"], abs=1e-5)
     capsys.readouterr()
     assert main(["test", "--ckpt_path", "run/best.ckpt", "--data.root", "moved"]) == 0
-    assert "9 of these images are also training images" in capsys.readouterr().out
+    assert "18 of these images are also training images" in capsys.readouterr().out
 
 
 def test_test_images_that_were_trained_on_are_counted_beside_the_score(capsys):
@@ -134,6 +136,39 @@ def test_ruined_weights_are_not_saved_as_a_model(capsys):
     assert "lower the learning rates" in capsys.readouterr().err and not list(Path("run").glob("*.ckpt"))
 
 
+def test_a_run_does_not_replace_the_user_s_own_config(capsys):
+    Path("config.yaml").write_text(mine := "data: {root: photos}  # My notes")
+    assert main(["fit", "--config", "config.yaml", *GAP, "--out", "."]) == 1
+    assert "would overwrite" in capsys.readouterr().err and Path("config.yaml").read_text() == mine
+
+
+def test_a_config_with_a_relative_root_and_repeated_seeds_still_serves(monkeypatch):
+    assert main([*FIT, "--data.train_per_class", 3]) == 0
+    config = yaml.safe_load((path := Path("runs/photos/config.yaml")).read_text())
+    config["data"] |= {"root": "photos", "seed": 0}
+    config["model"] |= {"seed": 0}
+    path.write_text(yaml.safe_dump(config))
+    monkeypatch.chdir("runs")
+    assert main(["test", "--config", "photos/config.yaml"]) == 0
+    assert main(["fit", "--config", "photos/config.yaml", "--seed_everything", 1, "--out", "again"]) == 0
+    first, second = ({row["path"].split("photos")[-1] for row in review_of(run)} for run in ("photos", "again"))
+    assert first != second
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_fine_tuning_uses_bfloat16_only_where_the_hardware_has_it(native, monkeypatch):
+    monkeypatch.setattr("ssnet_torch.cli.lightning.has_bfloat16", lambda _: native)
+    config = Path(__file__).parents[2] / "lightning_configs" / "finetune_gap.yaml"
+    watch = ["--trainer.callbacks", f"{__name__}.Precision", "--trainer.max_epochs", 1]
+    assert main([*FIT, "--config", config, *watch]) == 0
+    assert Precision.used == {"fit": "bf16-mixed" if native else "32-true", "validate": "32-true"}
+
+
+class Precision(pl.Callback):
+    def setup(self, trainer, _, stage):
+        Precision.used = ({} if stage == "fit" else Precision.used) | {stage: trainer.precision}
+
+
 def test_a_config_s_settings_are_plain_data(capsys):
     Path("planted.py").write_text("class Pool: ...")
     settings = {"pool_settings": {"x": {"class_path": "planted.Pool"}}, "pool": {"class_path": "planted.Pool"}}
@@ -175,6 +210,18 @@ def test_the_summary_names_the_model_and_gives_an_interval(capsys):
     out, right = capsys.readouterr().out, round(18 * scores_in("run/metrics.json")["cv_accuracy"])
     low, high = binomtest(right, 18).proportion_ci(method="wilson")
     assert f"Recipe gap, backbone {BACKBONE}, device cpu" in out and f"interval {low:.1%} to {high:.1%}" in out
+
+
+def test_the_probe_is_scored_beside_the_default_on_the_same_folds(capsys):
+    Path("photos/down/0.png").rename("photos/across/wrong.png")
+    common = ["fit", "--data.root", "photos", *GAP[2:]]
+    assert main([*common, "--model.settings.reduce_to", 4, "--out", "default"]) == 0
+    assert "Recipe salient" in (out := capsys.readouterr().out) and "A linear probe" in out
+    assert main([*common, "--model.recipe", "probe", "--out", "probe"]) == 0
+    assert "A linear probe" not in capsys.readouterr().out
+    assert scores_in("default/metrics.json")["probe_loss"] == pytest.approx(
+        scores_in("probe/metrics.json")["cv_loss"], rel=1e-2
+    )
 
 
 def test_classes_that_are_never_recognised_are_named():
