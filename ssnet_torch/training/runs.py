@@ -56,9 +56,10 @@ def read_config(path: Path) -> dict[str, Any] | None:
 
 
 def data_root(config: dict[str, Any], folder: Path) -> Path:
-    """Where a run's data is. A relative path that is not found from here is looked for above the run's folder."""
-    root = Path(str(config["data"]["root"])).expanduser()
-    return next((place / root for place in (Path(), *folder.resolve().parents) if (place / root).exists()), root)
+    """Where a run's data is. A relative path counts from where the run was started, as far as its ``out`` tells."""
+    root, out = Path(str(config["data"]["root"])).expanduser(), Path(config["out"])
+    from_start = folder.resolve().joinpath(*[".."] * len(out.parts), root).resolve()
+    return from_start if not (out.is_absolute() or root.is_absolute()) and from_start.exists() else root
 
 
 @contextlib.contextmanager
