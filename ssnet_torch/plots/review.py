@@ -7,7 +7,7 @@ from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.evaluation.review import Reviewed
 from ssnet_torch.plots.figure import Picture
 from ssnet_torch.plots.grid import pixels_of
-from ssnet_torch.plots.text import legible, literally
+from ssnet_torch.plots.text import plain_text_options, shortened
 
 _COLUMNS, _LABELS, _PAIRS = 6, 18, 6
 
@@ -31,10 +31,10 @@ def review_sheet(images: ImageSet, entries: list[Reviewed]) -> Picture | None:
         for place, entry in enumerate(sections[title], 1):
             axes = part.add_subplot(rows[title], _COLUMNS, place, xticks=[], yticks=[], frame_on=False)
             axes.imshow(pixels_of(images[entry.index][0]))
-            classes = f"given: {legible(entry.label, 22)}\npredicted: {legible(entry.predicted or '?', 19)}"
-            axes.set_title(classes, fontsize=9, **literally(classes))
-            name = legible(Path(images.names[entry.index]).name, 30)
-            axes.set_xlabel(name, fontsize=8, color="0.35", **literally(name))
+            classes = f"given: {shortened(entry.label, 22)}\npredicted: {shortened(entry.predicted or '?', 19)}"
+            axes.set_title(classes, fontsize=9, **plain_text_options(classes))
+            name = shortened(Path(images.names[entry.index]).name, 30)
+            axes.set_xlabel(name, fontsize=8, color="0.35", **plain_text_options(name))
     return figure
 
 
