@@ -119,3 +119,11 @@ def test_threads_predict_as_one_does(photos):
     with ThreadPoolExecutor(4) as pool:
         found = list(pool.map(classifier.predict_proba, [photos[0][i : i + 3] for i in range(0, 12, 3)] * 2))
     np.testing.assert_allclose(np.concatenate(found), np.tile(expected, (2, 1)), atol=1e-6)
+
+
+def test_novelty_is_higher_for_a_class_that_was_not_fitted():
+    (images, labels), (new, kinds) = labelled(10), labelled(4, first=30)
+    known = [image for image, label in zip(images, labels, strict=True) if label < 2]
+    novelty = ImageClassifier(**PLAIN).fit(known, labels[labels < 2]).novelty(new)
+    assert novelty.shape == (12,) and novelty.min() >= 0 and novelty.max() <= 1
+    assert novelty[kinds == 2].min() > np.median(novelty[kinds < 2])

@@ -13,7 +13,6 @@ from ssnet_torch.data.images import UnreadableImage
 from ssnet_torch.data.intensity import common_range
 from ssnet_torch.data.manifests import read_manifest
 from ssnet_torch.data.messages import first_few
-from ssnet_torch.runtime.ranks import on_first_rank
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +26,6 @@ def open_data(
     multilabel: bool = False,
     skip_unreadable: bool = False,
     intensity_range: Sequence[float] | None = None,
-    every_rank: bool = False,
 ) -> dict[str, ImageSet]:
     """Open labelled images as sets under "train", "val" and "test". Unsplit data is all under "train".
 
@@ -39,7 +37,6 @@ def open_data(
         skip_unreadable: Whether to leave out unreadable images with a warning, instead of raising.
         intensity_range: The values that are black and white in images of more than 8 bits. By default they are
             found from the images.
-        every_rank: Whether every rank of a distributed run makes this call. Only the first then reads the images.
 
     Example:
         >>> from ssnet_torch.data import sample_folder
@@ -55,10 +52,6 @@ def open_data(
     names = _trainable_classes(opened) if training else list(dict.fromkeys(every))
     order: list[str] = [key for key in ("train", "val", "test") if key in opened]
     splits = {key: opened[key].with_classes(names, multilabel) for key in order}
-    if every_rank:
-        surveys = on_first_rank(lambda: [images.survey() for images in splits.values()])
-        for images, facts in zip(splits.values(), surveys, strict=True):
-            images.facts = facts
     splits = readable(splits, skip_unreadable)
     if training and skip_unreadable:
         _trainable_classes(splits)
