@@ -41,6 +41,7 @@ def test_top_gives_the_likeliest_classes_in_order(capsys):
     rows = predicted("--top", 9)
     assert capsys.readouterr().err == "Device: cpu\n"
     assert list(rows[0]) == ["path", "label", "score", "novelty", "label_2", "score_2", "label_3", "score_3"]
+    assert all(0 <= float(row["novelty"]) <= 1 for row in rows)
     chances = load("m.ckpt")([read_image(row["path"]) for row in rows]).softmax(1).tolist()
     for row, expected in zip(rows, chances, strict=True):
         found = {row[f"label{end}"]: float(row[f"score{end}"]) for end in ("", "_2", "_3")}
@@ -109,7 +110,8 @@ def test_an_image_above_a_novelty_gets_no_label(monkeypatch, capsys):
     assert main(["predict", "m.ckpt", "new", "--max-novelty", 0.5]) == 1
     assert "does not measure novelty" in capsys.readouterr().err
     labels = [row["label"] for row in predicted()]
-    model.novelty = lambda descriptors, logits: torch.tensor([0.25, 0.75, 0.5])
+    model.novelty = torch.nn.Module()
+    model.novelty.forward = lambda descriptors, logits: torch.tensor([0.25, 0.75, 0.5])
     rows = predicted("--max-novelty", 0.5, "--top", 2)
     assert [(row["label"], row["novelty"]) for row in rows] == [(labels[0], "0.25"), ("", "0.75"), (labels[2], "0.5")]
     assert [bool(row["score"] or row["label_2"]) for row in rows] == [True, False, True]
