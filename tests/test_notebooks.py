@@ -49,6 +49,7 @@ assert all(found[0].path.parent.name in query for query, found in zip(queries, m
 def _weights():
     try:
         create_model("gap", "resnet18")
+        create_model()
     except OSError as error:
         pytest.skip(str(error))
 

@@ -30,7 +30,8 @@ def label_and_score(logits: Tensor, classes: Sequence[str], multilabel: bool) ->
         ('dog', 0.731059)
     """
     chances = probabilities(logits, multilabel)
-    ranked = [(classes[k], round(float(chances[k]), 6)) for k in chances.argsort(descending=True, stable=True)]
+    values, order = chances.sort(descending=True, stable=True)
+    ranked = [(classes[k], round(chance, 6)) for k, chance in zip(order.tolist(), values.tolist(), strict=True)]
     if not multilabel:
         return ranked[0]
     likely = [pair for pair in ranked if pair[1] > 0.5] or ranked[:1]

@@ -28,7 +28,7 @@ M = TypeVar("M", bound=nn.Module)
 
 # A stage's sample of rows is no better for coming from more images.
 STAGE_IMAGES = 1000
-# The most bytes of images and local features that are kept between passes.
+# The most bytes of images and local features that are kept between passes. A GPU keeps half as many.
 _ROOM = 3e9
 
 
@@ -93,7 +93,7 @@ def solve(
         model.intensity_range = source.intensity_range if isinstance(source, ImageSet) else None
 
     front = _frozen_front(model, pending)
-    room = _room(module) if front and pending else 0
+    room = (_ROOM if device_of(module).type == "cpu" else _ROOM / 2) if front and pending else 0
     if isinstance(data, ImageSet):
         order = torch.randperm(len(data), generator=torch.Generator().manual_seed(seed))
         sample, rest = order[:STAGE_IMAGES].sort().values, order[STAGE_IMAGES:].sort().values
@@ -167,11 +167,6 @@ def _frozen_front(model: Model | None, pending: list[Any]) -> nn.Module | None:
         return None
     front: Any = model.stages[0] if isinstance(model, ImageModel) else model.backbone
     return front if set(pending).isdisjoint(front.modules()) else None
-
-
-def _room(module: nn.Module) -> float:
-    device = device_of(module)
-    return min(_ROOM, torch.cuda.mem_get_info(device)[0] / 4) if device.type == "cuda" else _ROOM
 
 
 def _in_order(solved: Solved, positions: Tensor) -> Solved:
