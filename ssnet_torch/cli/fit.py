@@ -18,6 +18,7 @@ from ssnet_torch.models.checkpoints import read_checkpoint
 from ssnet_torch.runtime.files import write_json
 from ssnet_torch.runtime.ranks import on_first_rank
 from ssnet_torch.training.checkpointing import BestCheckpoint, StopOnSigterm
+from ssnet_torch.training.novelty import refit_novelty
 from ssnet_torch.training.runs import claimed, remove_if_empty, run_folder
 from ssnet_torch.training.scoring import describe_missed_classes, describe_scores, score_best
 
@@ -73,6 +74,8 @@ def main(argv: Sequence[str]) -> None:
         scores = score_best(trainer, module, data, folder)
         if trainer.is_global_zero:
             write_json(folder / "metrics.json", scores)
+            if module.finetune and "val" in data.splits and isinstance(config.model.recipe, str | None):
+                refit_novelty(folder / "best.ckpt", data.splits["val"], trainer.strategy.root_device)
             lines = [describe_model(module.model, trainer), *_report(cli, scores, folder), *remarks]
             print(*lines, f"The model is {folder / 'best.ckpt'}", sep="\n")
 

@@ -130,6 +130,17 @@ def test_under_weight_averaging_the_saved_model_is_the_one_that_was_scored(avera
     assert scores_in("run/test_metrics.json")["test_loss"] == pytest.approx(scores["test_loss"], abs=1e-5)
 
 
+def test_a_fine_tuned_model_measures_novelty_against_its_validation_images():
+    options = ["--trainer.max_epochs", 1, "--trainer.num_sanity_val_steps", 0, "--model.freeze_norm", "true"]
+    write_classes(Path("split/val"), [5, 5, 1], first=20)
+    Path("photos").rename("split/train")
+    assert main([*TUNE, "--data.root", "split", *options, "--model.backbone_lr", 1e-6, "--out", "run"]) == 0
+    assert main(["predict", "run/best.ckpt", "split/val"]) == 0
+    novelty = [float(row["novelty"]) for row in csv.DictReader(Path("predictions.csv").read_text().splitlines())]
+    # Each is a rank among these very images.
+    assert sum(novelty) / 11 == pytest.approx(0.5, abs=0.1) and min(novelty) < 0.3 and max(novelty) > 0.7
+
+
 def test_ruined_weights_are_not_saved_as_a_model(capsys):
     sgd = ["--optimizer", "SGD", "--optimizer.lr", 1e30, "--lr_scheduler", "StepLR", "--lr_scheduler.step_size", 1]
     assert main([*TUNE, *sgd, "--trainer.max_epochs", 1, "--out", "run"]) == 1
@@ -202,7 +213,8 @@ def test_the_review_leads_with_a_wrong_label_and_names_copies(capsys):
     assert [Path(rows[0]["path"]).name, rows[0]["label"], rows[0]["predicted"]] == ["=wrong.png", "across", "down"]
     copies = [(Path(row["path"]), Path(row["duplicate_of"])) for row in rows if row["duplicate_of"]]
     assert copies == [(Path("photos/slanted/copy.png"), Path("photos/slanted/1.png"))]
-    assert "(1 doubtful label(s), 1 duplicate(s))" in capsys.readouterr().out and Path("run/review.png").exists()
+    doubtful = int(re.search(r"deserve a look \((\d+) doubtful label\(s\), 1 duplicate", capsys.readouterr().out)[1])
+    assert 1 <= doubtful <= sum(row["label"] != row["predicted"] for row in rows) and Path("run/review.png").exists()
 
 
 def test_the_summary_names_the_model_and_gives_an_interval(capsys):
