@@ -97,7 +97,9 @@ def _resize(head: nn.Linear, weight: Tensor) -> None:
     # The parameter stays the same object, which an optimiser may already hold. While an earlier output lives, autograd
     # expects gradients of the old shape, and only a change of dtype makes it forget that.
     head.weight.grad, head.weight.data = None, weight.new_empty(0, dtype=torch.complex64)
-    head.weight.data = weight
+    head.weight.data = weight.new_empty(0)
+    with torch.no_grad():  # Unlike assigning to data, this reaches tensor subclasses.
+        head.weight.set_(weight)
     head.in_features = weight.shape[1]
 
 
