@@ -150,7 +150,8 @@ class ClassifierModule(pl.LightningModule):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         # Solving may reshape the model, so it belongs after a checkpoint is restored and before DDP or an optimiser
         # takes hold of the weights. Lightning has no hook there, but it is where it moves the module to its device.
-        stage, self._starting = self._starting, None
+        running = self._trainer is not None and self.trainer.state.status == "running"  # A copy has no trainer.
+        stage, self._starting = self._starting if running else None, None
         if stage == "fit":
             self.build(len(self._data.classes or ()) if self._data else self.hparams["num_classes"])
             if layer_sync := getattr(self.trainer.strategy, "_layer_sync", None):
@@ -290,7 +291,7 @@ class ClassifierModule(pl.LightningModule):
             # As in the constructor: what was given as a module, or saved without Lightning, is trained further.
             saved = checkpoint.get("hyper_parameters", {})
             self.finetune = "recipe" not in saved if saved.get("finetune") is None else saved["finetune"]
-        if self._starting == "fit":
+        if self._starting == "fit" and self._trainer is not None:
             self._resumed = True
             self.load_state_dict(checkpoint["state_dict"])
             restart_averages(self.trainer)

@@ -104,6 +104,18 @@ def test_stochastic_weight_averaging_gives_the_mean_with_the_frozen_statistics()
     assert run.callback_metrics["val_accuracy"] == 1
 
 
+@pytest.mark.parametrize("averaging", [EMAWeightAveraging, lambda: StochasticWeightAveraging(1e-4, 3, device=None)])
+def test_weight_averaging_resumes_as_if_it_had_never_stopped(averaging, tmp_path):
+    def train(resume):
+        module = ClassifierModule(None, BACKBONE, {"scales": [48], "reduce_to": 4}, False, finetune=True)
+        callbacks = [averaging(), pl.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)]
+        run = trainer(max_epochs=4, callbacks=callbacks, enable_checkpointing=True)
+        run.fit(module, ImageDataModule(named(CLASSES, 2)), ckpt_path=resume)
+        return dict(module.state_dict())
+
+    torch.testing.assert_close(train(None), train(tmp_path / "epoch=0.ckpt"))
+
+
 @pytest.mark.parametrize("averaging", [WeightAveraging, lambda: EMAWeightAveraging(decay=0.9)])
 def test_weight_averaging_starts_from_the_solved_model_and_leaves_its_indices_alone(averaging):
     model = create_model("drop_in", BACKBONE, 3, False, size=48, pool_settings={"reduce_to": 8, "out_features": 30})
