@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ssnet_torch import fit, load, nn, replace_head, save
+from ssnet_torch import create_model, fit, load, nn, replace_head, save
 from ssnet_torch.models.recipes.pools import POOLS
 from tests.nn.networks import NETWORKS, SIDE, network, pooled_maps
 
@@ -145,6 +145,39 @@ def test_ssnet_keeps_its_superpixels_when_compiled(ssnet, x):
     assert F.cosine_similarity(found, wanted, dim=0) > 0.99
     maps = torch.compile(model.forward_features, fullgraph=True, backend="eager")(x)
     assert_close(model.forward_head(maps), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("pool", ["ssnet", "salient"])
+@pytest.mark.parametrize("name", ["timm-vit-registers", "timm-resnet"])
+def test_the_recipe_drop_in_is_the_same_model(pool, name, device):
+    net, images = network(name).to(device), F.interpolate(torch.rand(2, 3, 5, 5, device=device), SIDE)
+    model = replace_head(net, pool, 3, reduce_to=8)
+    recipe = create_model("drop_in", net, 3, pool=pool, pool_settings={"reduce_to": 8}, size=SIDE)
+    recipe.stages.pool.load_state_dict(model.pool.state_dict())
+    recipe.head.load_state_dict(model.head.state_dict())
+    x = (images - model.backbone.mean) / model.backbone.std
+    assert recipe.blueprint["settings"]["pool_settings"] == model.blueprint["settings"]
+    assert_close(recipe(images), model(x), atol=1e-4, rtol=0)
+    maps = model.forward_features(x)
+    assert maps.shape[1] == model.num_features
+    for passed_on in (maps.detach(), torch.from_numpy(maps.detach().cpu().numpy()).to(device), maps.flip(0).flip(0)):
+        assert_close(model.forward_head(passed_on), model(x))
+
+
+@pytest.mark.parametrize("as_recipe", [False, True])
+@pytest.mark.parametrize("name", ["timm-vit-registers", "torchvision-convnext"])
+def test_salient_compiles_whole_and_exports(name, as_recipe, device):
+    net, x = network(name).to(device), torch.rand(5, 3, SIDE, SIDE, device=device)
+    if as_recipe:
+        model = fit(create_model("salient", net, 3, scales=[SIDE], reduce_to=4), [x], progress=False)
+    else:
+        model = replace_head(net, "salient", 3, reduce_to=4)
+    torch.compiler.reset()
+    found, expected = torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x)
+    gradients = [torch.autograd.grad(y.sin().sum(), next(model.parameters())) for y in (found, expected)]
+    assert_close([found, gradients[0]], [expected, gradients[1]], atol=1e-3, rtol=1e-3)
+    program = torch.export.export(model, (x[:2],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
+    assert_close(program.module()(x), expected, atol=1e-4, rtol=0)
 
 
 def test_frozen_parts_stay_frozen(device):

@@ -1,9 +1,8 @@
 """The table of layers. Listing one here gives it every test in test_contract.py and test_export.py."""
 
 import copy
-import dataclasses
 import functools
-from collections.abc import Callable
+from functools import partial
 
 import scipy.linalg
 import torch
@@ -11,127 +10,33 @@ import torch.nn.functional as F
 
 import ssnet_torch
 from ssnet_torch import nn
-from ssnet_torch.functional.core.local_features import LocalFeatures, flatten_maps, join_scales
-from ssnet_torch.functional.core.precision import widen
+from ssnet_torch.functional.core.masks import masked
 from tests.functional.codebooks.test_sparse_code import scikit_learn_codes
+from tests.nn.cases import (
+    LABELS,
+    REGIONS,
+    SALIENCY,
+    STEPS,
+    C,
+    Case,
+    Subject,
+    features,
+    fields,
+    images,
+    joined,
+    maps,
+    matrices,
+    over_features,
+    over_labels,
+    over_layers,
+    over_regions,
+    over_scales,
+    passed_on,
+    rows,
+    vectors,
+)
 from tests.reference import dense_sift, encoders, gmp, pyramid, ssnet
 from tests.reference.ssnet import unit
-
-C, REGIONS = 6, 4
-LABELS, SALIENCY = torch.tensor([[0, 0, 1, 1, 1], [0, 3, 3, 3, 1], [0, 3, 3, 3, 1]]), torch.tensor([1, 0, 0.5, 2])
-# So many Newton-Schulz steps reach the references' exact root, and still run in float32.
-STEPS = 6
-
-
-def maps(count):
-    return torch.randn(count, C, 3, 5)
-
-
-def rows(count):
-    return torch.randn(count, 9, C)
-
-
-def vectors(count):
-    return torch.randn(count, C)
-
-
-def matrices(count):
-    x = rows(count)
-    return x.mT @ x / 9 + torch.eye(C)
-
-
-def images(count):
-    return torch.rand(count, 3, 32, 32)
-
-
-@dataclasses.dataclass
-class Case:
-    """One layer with one set of settings.
-
-    Attributes:
-        make: Builds it, unfitted. A pool's takes the channels and the width to reduce them to, both optional.
-        reference: From the fitted float64 layer and one image's input, without padding, to that image's output.
-        sample: Draws a batch of inputs. Those of ``maps`` and ``rows`` come with a mask.
-        call: From the layer, the input and the mask to one tensor. Outputs for single rows come last along axis 1.
-        rounds: Whether half precision is meant to show in its result, as it does in a network's.
-    """
-
-    make: Callable
-    reference: Callable
-    sample: Callable = maps
-    call: Callable = lambda layer, x, mask: layer(x) if mask is None else layer(x, mask)
-    rounds: bool = False
-
-
-class Subject(torch.nn.Module):
-    """A case as a module from an input and a mask to one tensor."""
-
-    def __init__(self, case, *widths):
-        super().__init__()
-        self.layer, self.call = case.make(*widths), case.call
-
-    def forward(self, x, mask=None):
-        return self.call(self.layer, x, mask)
-
-
-@functools.cache
-def _fitted(name):
-    with torch.random.fork_rng([]):
-        torch.manual_seed(1)
-        return ssnet_torch.fit(Subject(LAYERS[name]), [LAYERS[name].sample(24)], progress=False)
-
-
-def fitted(name, device):
-    return copy.deepcopy(_fitted(name)).to(device)
-
-
-def full_mask(name, x):
-    """The mask that keeps all of the input, for the layers that take one."""
-    where = {maps: (slice(None), 0), rows: (..., 0)}.get(LAYERS[name].sample)
-    return where and torch.ones_like(x[where], dtype=torch.bool)
-
-
-def inputs(name, device, count=2):
-    """A batch, and a mask that leaves out the end of its first image."""
-    x = LAYERS[name].sample(count).to(device)
-    if (mask := full_mask(name, x)) is not None:
-        mask[:1, ..., -2:] = False
-    return x, mask
-
-
-def features(x, mask=None):
-    """Rows with traits that follow from their index alone. Region 2 is empty, and masked rows' traits are NaN."""
-    mask = torch.ones_like(x[..., 0], dtype=torch.bool) if mask is None else mask
-    index = torch.arange(x.shape[1], device=x.device).expand_as(mask)
-    place = torch.where(mask, index.to(torch.promote_types(x.dtype, torch.float32)) + 1, torch.nan)
-    return LocalFeatures(
-        values=x,
-        xy=torch.stack([place * 0.618 % 1, place * 0.274 % 1], dim=2),
-        mask=mask,
-        scale=(index % 4 == 0).long(),
-        region=torch.where(mask, index % 3 * 3 // 2, -1),
-        weight=place * 0.37 % 1,
-        color=torch.stack([place * step % 1 for step in (0.21, 0.43, 0.77)], dim=2),
-    )
-
-
-def traits(x, *names):
-    return [getattr(features(x[None]), name)[0] for name in names]
-
-
-def over_regions(layer, x, mask):
-    placed = features(x, mask)
-    return layer(x, placed.xy, placed.region, REGIONS)
-
-
-def over_features(layer, x, mask):
-    return layer(features(x, mask))
-
-
-def passed_on(layer, x, mask):
-    """The rows that count, from a stage that hands the others on as they are."""
-    found = over_features(layer, x, mask)
-    return torch.where(found.mask[..., None], widen(found.values), 0)
 
 
 def averages(pool, x):
@@ -144,19 +49,6 @@ def whole_image(pool, x):
     a, b, c = unit(pool.weight @ first)
     second = torch.stack([a * a, 2**0.5 * a * b, 2**0.5 * a * c, b * b, 2**0.5 * b * c, c * c])
     return torch.cat([first, second]) / 2**0.5
-
-
-def over_layers(pool, x, mask):
-    return over_scales(lambda features: pool([features]), x, mask)
-
-
-def over_scales(layer, x, mask):
-    coarse = flatten_maps(x[..., ::2, ::2], None if mask is None else mask[:, ::2, ::2])
-    return layer(join_scales([flatten_maps(x, mask), coarse]))
-
-
-def over_labels(layer, x, mask):
-    return layer(x, mask, LABELS.to(x.device).expand(x.shape[0], -1, -1), SALIENCY.to(x).expand(x.shape[0], -1))
 
 
 def projected(pca, x):
@@ -244,7 +136,7 @@ def encoder(make, codes):
 
     def reference(layer, x):
         single = codes(getattr(layer, "codebook", layer), x)
-        return torch.cat([encoders.pool(single, *traits(x, "region"), REGIONS, "mean"), single])
+        return torch.cat([encoders.pool(single, *fields(x, "region"), REGIONS, "mean"), single])
 
     def call(layer, x, mask):
         return torch.cat([layer.pool(x, features(x, mask).region, REGIONS), layer(x, mask)], dim=1)
@@ -253,22 +145,22 @@ def encoder(make, codes):
 
 
 def gmp_weights(layer, x):
-    return gmp.gmp_weights(x[None], *(trait[None] for trait in traits(x, "xy", "region")), REGIONS, 1.0, 0.1)[0]
+    return gmp.gmp_weights(x[None], *(field[None] for field in fields(x, "xy", "region")), REGIONS, 1.0, 0.1)[0]
 
 
 def quarters(layer, x):
-    across, down = (traits(x, "xy")[0] >= 0.5).long().T
+    across, down = (fields(x, "xy")[0] >= 0.5).long().T
     return torch.cat([x.amax(0), encoders.pool(x, 2 * down + across, 4, "max").flatten()])
 
 
 def pooled_codes(layer, x):
-    codes, (across, down) = soft_vlad(layer.encoder.codebook, x), (traits(x, "xy")[0] >= 0.5).long().T
+    codes, (across, down) = soft_vlad(layer.encoder.codebook, x), (fields(x, "xy")[0] >= 0.5).long().T
     cells = [unit(signed_root(cell)) / 2 for cell in encoders.pool(codes, 2 * down + across, 4, "mean")]
     return unit(torch.cat([unit(signed_root(codes.mean(0))), *cells]))
 
 
 def patch_color(layer, x):
-    red, green, blue = traits(x, "color")[0].T
+    red, green, blue = fields(x, "color")[0].T
     return torch.column_stack([x, 2 * (red - green), red + green - 2 * blue])
 
 
@@ -291,13 +183,86 @@ def root_sift(layer, x):
     return (descriptors / descriptors.sum(1, keepdim=True)).sqrt()
 
 
-def network(make, cells):
-    """A stage around a network of one convolution. ``cells`` finds the ``(B, N, C)`` values in its output."""
+def folded(layer, x):
+    across, down = fields(x, "xy")[0].T
+    return torch.column_stack([x, 0.5 - (across - 0.5).abs(), down])
+
+
+def with_position(layer, x):
+    return torch.cat([x, torch.tensor([[0.6 * u - 0.3, 0.6 * v - 0.3, 0.15] for u, v in fields(x, "xy")[0]])], dim=1)
+
+
+def shares(x, weighted=True):
+    """Each row's weight over the number of rows at its scale."""
+    weight, scale = fields(x, "weight", "scale")
+    return torch.stack([(w if weighted else w / w) / (scale == s).sum() for w, s in zip(weight, scale, strict=True)])
+
+
+def weighted_moments(layer, x):
+    return ssnet.descriptor(shares(x).sqrt()[:, None] * x)
+
+
+def weighted_mean(layer, x):
+    return unit(shares(x) @ x)
+
+
+def region_rows(layer, x):
+    """Values, position and share: of each region, which together get three quarters, and then of each single row."""
+    xy, region, weight = fields(x, "xy", "region", "weight")
+    sums = gmp.pool_regions(x[None], region[None], REGIONS, gmp_weights(layer, x)[None])[0]
+    means = encoders.pool(torch.column_stack([xy, weight]), region, REGIONS, "mean")
+    regions = torch.column_stack([sums, means[:, :2], 0.75 * means[:, 2] / means[:, 2].sum()])
+    return torch.cat([regions, torch.column_stack([x, xy, 0.25 * shares(x) / shares(x).sum()])])
+
+
+def with_a_token(pool, x, mask):
+    """Two layers, of which the last has the first row's first four values as its class token."""
+    return pool([features(x, mask), features(x[..., 2:], mask).replace(token=masked(x, mask)[:, :1, :4])])
+
+
+def each_layer():
+    """The first two layers are of one shape, and so share a batch."""
+    reducers = {
+        name: nn.OnValues(nn.PCA(C - (name == "b"), width)) for name, width in zip("abc", (4, 4, 3), strict=True)
+    }
+    return nn.EachLayer(reducers, {"moments": partial(nn.WeightedMoments, iterations=STEPS), "mean": nn.WeightedMean})
+
+
+def three_layers(x):
+    return x, x[..., :-1], x.flip(-1)
+
+
+def pools_of_each_layer(layer, x):
+    values = [projected(chain[1].stage, own) for chain, own in zip(layer.reduce, three_layers(x), strict=True)]
+    return torch.cat([pool(None, own) for pool in (weighted_moments, weighted_mean) for own in values])
+
+
+def with_energy(values):
+    energy = values.square().sum(1)
+    return torch.column_stack([values, energy / energy.max()])
+
+
+class FixedSuperpixels(nn.Superpixels):
+    """The same labels and saliency for every image. A 2 x 2 map's cells lie in the regions 0, 1, 3 and 3."""
+
+    def forward(self, x):
+        return LABELS.to(x.device).expand(x.shape[0], -1, -1), SALIENCY.to(x.device).expand(x.shape[0], -1)
+
+
+def in_salient_regions(values):
+    """Each cell with its region and that one's saliency. Region 1 is the least salient, and is left out."""
+    extra = values.new_tensor([[0, 1], [1, 0], [3, 2], [3, 2]])
+    return torch.cat([values, extra], dim=1) * values.new_tensor([[1], [0], [1], [1]])
+
+
+def network(make, cells, then=lambda values: values):
+    """A stage around one convolution. ``cells`` finds ``(B, N, C)`` in its output, which ``then`` makes of the maps."""
 
     def reference(layer, x):
         weight, bias = layer.parameters()
         mean, std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
-        return ssnet.cells(F.conv2d(x if isinstance(layer, nn.Backbone) else (x - mean) / std, weight, bias, 16))[0]
+        x = x if isinstance(layer, nn.Backbone) else (x - mean) / std
+        return then(ssnet.cells(F.conv2d(x, weight, bias, 16))[0])
 
     return Case(
         lambda: make(torch.nn.Conv2d(3, 4, 16, 16)), reference, images, lambda layer, x, mask: cells(layer(x)), True
@@ -319,7 +284,9 @@ POOLS = SIX_POOLS | {
     "SecondOrderPool-exact": second_order_pool("sqrt", exact=True),
     "SecondOrderPool-log": second_order_pool("log"),
     "SecondOrderPool-max": second_order_pool("max"),
-    "SSNetPool-labels": Case(lambda c=C, d=4: nn.SSNetPool(c, d, iterations=STEPS), ssnet_over_labels, call=over_labels),
+    "SSNetPool-labels": Case(
+        lambda c=C, d=4: nn.SSNetPool(c, d, iterations=STEPS), ssnet_over_labels, call=over_labels
+    ),
     "SpatialPyramidMatchKernel": Case(lambda c=C, d=4: nn.SpatialPyramidMatchKernel(c, 3, 5), prototype_scores),
 }
 LAYERS = POOLS | {
@@ -348,12 +315,37 @@ LAYERS = POOLS | {
     ),
     "CoordinateCoding": Case(
         lambda: nn.CoordinateCoding(C, 0.36),
-        lambda layer, x: torch.cat([0.8 * x, 0.6 * traits(x, "xy")[0]], dim=1),
+        lambda layer, x: torch.cat([0.8 * x, 0.6 * fields(x, "xy")[0]], dim=1),
         rows,
         lambda *arguments: over_features(*arguments).values,
     ),
     "Channels": Case(lambda: nn.Channels(0, 4), lambda layer, x: x[:, :4], rows, passed_on),
-    "FoldAcross": Case(nn.FoldAcross, lambda layer, x: x, rows, passed_on),
+    "FoldAcross": Case(nn.FoldAcross, folded, rows, partial(passed_on, names=["xy"])),
+    "UnitLength": Case(nn.UnitLength, lambda layer, x: F.normalize(x), rows, passed_on),
+    "SaliencyFloor": Case(
+        lambda: nn.SaliencyFloor(0.25),
+        lambda layer, x: torch.column_stack([x, (1 + 3 * fields(x, "weight")[0]) / 4]),
+        rows,
+        partial(passed_on, names=["weight"]),
+    ),
+    "AppendPosition": Case(lambda: nn.AppendPosition(C, 0.3), with_position, rows, passed_on),
+    "PoolRegions": Case(
+        lambda: nn.PoolRegions(REGIONS, singles=0.25), region_rows, rows, partial(passed_on, names=["xy", "weight"])
+    ),
+    "WeightedMoments": Case(lambda: nn.WeightedMoments(C, iterations=STEPS), weighted_moments, rows, over_features),
+    "WeightedMean": Case(lambda: nn.WeightedMean(C), weighted_mean, rows, over_features),
+    "FirstOrder": Case(
+        lambda: nn.FirstOrder({-2: C, -1: 4}),
+        lambda layer, x: torch.cat([unit(x[0, :4]), unit(shares(x, weighted=False) @ x)]),
+        rows,
+        with_a_token,
+    ),
+    "EachLayer": Case(
+        each_layer,
+        pools_of_each_layer,
+        rows,
+        lambda layer, x, mask: layer([features(y, mask) for y in three_layers(x)]),
+    ),
     "Thinning": Case(lambda: nn.Thinning(2), lambda layer, x: x[::2], rows, passed_on),
     "OnValues": Case(lambda: nn.OnValues(nn.PCA(C, 4)), lambda layer, x: projected(layer.stage, x), rows, passed_on),
     "Chain": Case(
@@ -381,13 +373,13 @@ LAYERS = POOLS | {
     "GMPWeights": Case(nn.GMPWeights, gmp_weights, rows, over_regions),
     "SuperpixelPool": Case(
         nn.SuperpixelPool,
-        lambda pool, x: gmp.pool_regions(x[None], traits(x, "region")[0][None], REGIONS, gmp_weights(pool, x)[None])[0],
+        lambda pool, x: gmp.pool_regions(x[None], fields(x, "region")[0][None], REGIONS, gmp_weights(pool, x)[None])[0],
         rows,
         over_regions,
     ),
     "WeightedSecondOrder": Case(
         lambda: nn.WeightedSecondOrder(C, REGIONS, iterations=STEPS),
-        lambda layer, x: ssnet.weighted_second_order(x, *traits(x, "xy", "region", "weight", "scale")),
+        lambda layer, x: ssnet.weighted_second_order(x, *fields(x, "xy", "region", "weight", "scale")),
         rows,
         over_features,
     ),
@@ -409,7 +401,7 @@ LAYERS = POOLS | {
     "MatrixSqrt-iterated": Case(lambda: nn.MatrixSqrt(5), matrix_root, matrices, rounds=True),
     "PowerNorm": Case(nn.PowerNorm, lambda layer, x: signed_root(x), vectors),
     "Sketch": Case(
-        lambda: nn.Sketch(C, 4, seed=int(torch.randint(1000, ()))),
+        lambda: nn.Sketch(C, 4, seed=int(torch.randint(1000, (), device="cpu"))),
         lambda layer, x: torch.stack([(x[layer.order] * layer.signs)[bucket::4].sum() for bucket in range(4)]),
         vectors,
     ),
@@ -430,10 +422,44 @@ LAYERS = POOLS | {
     "CNNFeatures": network(lambda net: nn.CNNFeatures(net, (32,)), lambda found: found.values),
     "FeatureMaps": network(lambda net: nn.FeatureMaps(nn.Backbone(net), 32), lambda found: found.flatten(2).mT),
     "LayerFeatures": network(lambda net: nn.LayerFeatures(nn.Backbone(net), (32,)), lambda found: found[0].values),
+    "LayerFeatures-saliency": network(
+        lambda net: nn.LayerFeatures(nn.Backbone(net), (32,), saliency=True),
+        lambda found: joined(found[0], "weight"),
+        with_energy,
+    ),
     "SalientFeatures": network(
-        lambda net: nn.SalientFeatures(nn.CNNFeatures(net, (32,)), nn.Superpixels(4, 16)), lambda found: found.values
+        lambda net: nn.SalientFeatures(nn.CNNFeatures(net, (32,)), FixedSuperpixels(4), ratio=0.6),
+        lambda found: joined(found, "region", "weight"),
+        in_salient_regions,
     ),
 }
 
+# Their second derivatives raise.
+BY_EIGENVALUES = {"SecondOrderPool-exact", "SecondOrderPool-log", "SecondOrder-log", "MatrixLog", "MatrixSqrt"}
 BASES = {nn.Encoder, nn.Fittable}
 NOT_DIFFERENTIABLE = {nn.KMeans, nn.SLIC, nn.GestaltSaliency, nn.Superpixels, nn.CellFeatures, nn.CellWords}
+
+
+@functools.cache
+def _fitted(name):
+    with torch.random.fork_rng([]):
+        torch.manual_seed(1)
+        return ssnet_torch.fit(Subject(LAYERS[name]), [LAYERS[name].sample(24)], progress=False)
+
+
+def fitted(name, device):
+    return copy.deepcopy(_fitted(name)).to(device)
+
+
+def full_mask(name, x):
+    """The mask that keeps all of the input, for the layers that take one."""
+    where = {maps: (slice(None), 0), rows: (..., 0)}.get(LAYERS[name].sample)
+    return where and torch.ones_like(x[where], dtype=torch.bool)
+
+
+def inputs(name, device, count=2):
+    """A batch, and a mask that leaves out the end of its first image."""
+    x = LAYERS[name].sample(count).to(device)
+    if (mask := full_mask(name, x)) is not None:
+        mask[:1, ..., -2:] = False
+    return x, mask

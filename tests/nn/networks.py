@@ -69,6 +69,19 @@ NETWORKS = {
 }
 
 
+def transformers_network(kind, head=False, **settings):
+    """A tiny Hugging Face model, bare or as a classifier."""
+    import transformers
+
+    tiny = {"image_size": SIDE, "patch_size": 16, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {
+        "resnet": {"embedding_size": 4, "hidden_sizes": [4, 8, 12, 16], "depths": [1] * 4, "layer_type": "basic"},
+        "swin": {"image_size": SIDE, "window_size": 4, **_SWIN},
+    }.get(kind, tiny | {"intermediate_size": 16, "initializer_range": 0.3})
+    config = transformers.AutoConfig.for_model(kind, num_labels=5, **sizes | settings)
+    return (transformers.AutoModelForImageClassification if head else transformers.AutoModel).from_config(config).eval()
+
+
 @functools.cache
 def _network(name):
     with torch.random.fork_rng([]), torch.no_grad():

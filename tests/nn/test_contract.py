@@ -2,28 +2,30 @@
 
 import copy
 import io
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import ssnet_torch
 from ssnet_torch import nn
+from tests.nn.cases import Subject, maps, rows
 from tests.nn.layers import (
     BASES,
+    BY_EIGENVALUES,
     LAYERS,
     NOT_DIFFERENTIABLE,
     POOLS,
     SIX_POOLS,
-    Subject,
     fitted,
     full_mask,
     inputs,
-    maps,
-    rows,
 )
 
 each_layer = pytest.mark.parametrize("name", LAYERS)
+each_with_gradients = pytest.mark.parametrize("name", [name for name in LAYERS if name != "HardAssignment"])
 each_masked = pytest.mark.parametrize("name", [name for name, case in LAYERS.items() if case.sample in (maps, rows)])
 each_pool = pytest.mark.parametrize("name", POOLS)
 each_half = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bfloat16", "float16"])
@@ -99,13 +101,56 @@ def test_float32_gradients_equal_those_that_gradcheck_sees(name, device):
     assert_near(found, differentiate(subject.double(), x.double(), mask), 2e-3)
 
 
-@pytest.mark.parametrize("name", ["GeneralizedMaxPool", "FisherPool", "VLADPool", "GaussianMixture"])
-@pytest.mark.parametrize("few", [False, True])
-def test_second_derivatives(name, few, device):
+@each_with_gradients
+def test_second_derivatives_are_right_or_raise(name, device):
     subject, (x, mask) = fitted(name, device).double(), inputs(name, device)
-    x, mask = (x[:, :, :1], mask[:, :1]) if few and name in POOLS else (x, mask)
-    variables = [x.double().requires_grad_(), *subject.parameters()]
-    assert torch.autograd.gradgradcheck(lambda x, *_: subject(x, mask), variables, fast_mode=True, nondet_tol=1e-10)
+    check = partial(torch.autograd.gradgradcheck, fast_mode=True, nondet_tol=1e-10)
+    # With fewer cells than channels, pools take another path.
+    for cells, kept in [(x, mask), *([(x[:, :, :1, :3], mask[:, :1, :3])] if name in POOLS else [])]:
+        arguments = (
+            lambda x, *_, kept=kept: subject(x, kept),
+            [cells.double().requires_grad_(), *subject.parameters()],
+        )
+        if name in BY_EIGENVALUES:
+            with pytest.raises(NotImplementedError, match="no second derivative"):
+                check(*arguments)
+        else:
+            assert check(*arguments)
+
+
+@each_with_gradients
+def test_per_sample_gradients_equal_autograds(name, device):
+    subject, (x, mask) = fitted(name, device), inputs(name, device)
+    parameters = {key: value for key, value in subject.named_parameters() if value.requires_grad}
+
+    def loss(parameters, x, mask):
+        return (
+            torch.func.functional_call(subject, parameters, (x[None], mask if mask is None else mask[None])).sin().sum()
+        )
+
+    gradient, masks = torch.func.grad(loss, (0, 1)), [None] * 2 if mask is None else mask
+    alone = [gradient(parameters, *one) for one in zip(x, masks, strict=True)]
+    found = [torch.cat([part.flatten() for part in (*own.values(), of_x)]) for own, of_x in alone]
+    for index, one in enumerate(x.requires_grad_()):
+        value = loss(parameters, one, masks[index])
+        expected = torch.autograd.grad(value, [*parameters.values(), one])
+        assert_near(found[index], torch.cat([part.flatten() for part in expected]), 1e-3)
+    if name != "ReducedCodes":  # It picks the codewords by their values, which vmap cannot follow and says so.
+        own, of_x = torch.func.vmap(gradient, (None, 0, None if mask is None else 0))(parameters, x, mask)
+        assert_near(list(torch.cat([part.flatten(1) for part in (*own.values(), of_x)], dim=1)), found, 1e-3)
+
+
+@each_with_gradients
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_activation_checkpointing_changes_no_gradient(name, reentrant, device):
+    subject, (x, mask) = fitted(name, device), inputs(name, device)
+    found = []
+    for run in (subject, partial(checkpoint, subject, use_reentrant=reentrant)):
+        subject.zero_grad()
+        leaf = x.clone().requires_grad_()
+        (output := run(leaf, mask)).sin().sum().backward()
+        found.append([output, leaf.grad, *(p.grad for p in subject.parameters() if p.requires_grad)])
+    assert_near(*found)
 
 
 @each_layer
@@ -147,6 +192,19 @@ def test_state_dict_round_trip(name, device):
     file.seek(0)
     fresh.load_state_dict(torch.load(file, weights_only=True))
     x, mask = inputs(name, device)
+    assert_near(fresh(x, mask), subject(x, mask), 1e-6)
+
+
+@each_layer
+@pytest.mark.parametrize("assign", [False, True])
+def test_built_on_the_meta_device_and_then_loaded(name, assign, device):
+    subject, (x, mask) = fitted(name, device), inputs(name, device)
+    with torch.device("meta"):
+        fresh = Subject(LAYERS[name])
+    if not assign:
+        for tensor in (*fresh.to_empty(device=device).parameters(), *fresh.buffers()):
+            tensor.data.fill_(3)  # Memory that happened to hold the right values would hide a buffer left out.
+    fresh.load_state_dict(subject.state_dict(), assign=assign)
     assert_near(fresh(x, mask), subject(x, mask), 1e-6)
 
 

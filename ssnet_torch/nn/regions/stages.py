@@ -134,7 +134,9 @@ class AppendPosition(nn.Module):
     def forward(self, features: LocalFeatures) -> LocalFeatures:
         if not self.weight:
             return features
-        return features.replace(values=masked(with_places(features.values, features.xy, self.weight), features.mask))
+        return features.replace(
+            values=masked(with_places(widen(features.values), features.xy, self.weight), features.mask)
+        )
 
 
 class WeightedMoments(SecondOrder):

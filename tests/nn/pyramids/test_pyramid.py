@@ -5,11 +5,13 @@ import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
 
-from ssnet_torch.functional.core.local_features import LocalFeatures
+from ssnet_torch.functional import intersection_kernel
+from ssnet_torch.functional.core.local_features import LocalFeatures, flatten_maps, join_scales
 from ssnet_torch.functional.pyramids.pyramid import spatial_pyramid
 from ssnet_torch.models.fitting.driver import fit
-from ssnet_torch.nn.pyramids.pyramid import PyramidPool, SpatialPyramidMatchKernel, SpatialPyramidPool
+from ssnet_torch.nn.pyramids.pyramid import PyramidPool, ScalePyramids, SpatialPyramidMatchKernel, SpatialPyramidPool
 from tests.reference import pyramid as reference
+from tests.reference.pyramid import dspmk_gram
 
 
 @pytest.fixture(params=["pool", "prototypes"])
@@ -111,3 +113,16 @@ def test_pyramid_pool_compiles_and_differentiates(features):
 def test_a_missing_field_is_named(features, field):
     with pytest.raises(ValueError, match=f"`{field}`"):
         PyramidPool(1, **{f"{field}_levels": 2})(features.replace(**{field: None}))
+
+
+def test_intersections_are_the_mean_of_each_scales_kernel(device):
+    scales = [torch.randn(3, 4, *size, device=device) for size in ((5, 7), (3, 2))]
+    pool = ScalePyramids(4, 2)
+    pyramids = pool(join_scales([flatten_maps(maps) for maps in scales]))
+    assert pyramids.shape == (3, pool.out_features)
+    assert_close(intersection_kernel(pyramids, pyramids).cpu(), sum(dspmk_gram(x, x) for x in scales).float() / 2)
+
+
+def test_features_without_scales_are_one_scale(device):
+    features = flatten_maps(torch.rand(2, 4, 3, 5, device=device))
+    assert_close(ScalePyramids(4, 1)(features), ScalePyramids(4, 1)(join_scales([features])))

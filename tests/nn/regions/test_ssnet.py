@@ -4,7 +4,7 @@ from torch.testing import assert_close
 
 from ssnet_torch.functional.core.local_features import flatten_maps
 from ssnet_torch.nn import SSNetPool, WeightedSecondOrder
-from tests.nn.layers import features, traits
+from tests.nn.cases import features, fields
 from tests.reference import ssnet as reference
 
 PAPER = {"singles": 0, "saliency_floor": 1, "coordinates": 0}
@@ -25,9 +25,12 @@ def test_each_setting_does_what_it_says(name, device):
     x = torch.randn(1, 11, 5, dtype=torch.float64)
     x[0, 4] = 0
     ours, literal = SETTINGS[name]
-    expected = reference.weighted_second_order(x[0], *traits(x[0], "xy", "region", "weight", "scale"), **literal)
+    expected = reference.weighted_second_order(x[0], *fields(x[0], "xy", "region", "weight", "scale"), **literal)
     assert_close(
-        WeightedSecondOrder(5, 4, **{"iterations": 12} | ours).to(device)(features(x.to(device)))[0].cpu(), expected, rtol=0, atol=1e-9
+        WeightedSecondOrder(5, 4, **{"iterations": 12} | ours).to(device)(features(x.to(device)))[0].cpu(),
+        expected,
+        rtol=0,
+        atol=1e-9,
     )
 
 
@@ -44,7 +47,10 @@ def test_one_region_and_even_saliency(saliency, device):
     maps, labels = torch.randn(1, 5, 3, 4, dtype=torch.float64), torch.zeros(1, 7, 7, dtype=torch.int32, device=device)
     expected = reference.weighted_second_order(*reference.cells(maps[0]), torch.zeros(12))
     scores = None if saliency is None else torch.full((1, 1), saliency, device=device)
-    assert_close(SSNetPool(5, saliency_floor=0, iterations=12).to(device)(maps.to(device), None, labels, scores)[0].cpu(), expected)
+    assert_close(
+        SSNetPool(5, saliency_floor=0, iterations=12).to(device)(maps.to(device), None, labels, scores)[0].cpu(),
+        expected,
+    )
 
 
 def test_no_salient_feature_gives_zeros(device):

@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from ssnet_torch.functional.core.local_features import LocalFeatures
-from ssnet_torch.nn.features.stages import CoordinateCoding
+from ssnet_torch.functional.core.local_features import LocalFeatures, flatten_maps
+from ssnet_torch.nn.features.stages import CoordinateCoding, FoldAcross, Thinning
 
 
 @pytest.fixture
@@ -30,3 +30,17 @@ def test_errors_name_the_cause(features):
         CoordinateCoding(1, 0.5, angle=True)(features.replace(angle=None))
     with pytest.raises(ValueError, match="alpha"):
         CoordinateCoding(1, 1.5)(features)
+
+
+def test_folding_by_hand(device):
+    folded = FoldAcross()(flatten_maps(torch.ones(1, 3, 2, 2, device=device)))
+    assert folded.xy.tolist() == [[[0.25, 0.25], [0.25, 0.25], [0.25, 0.75], [0.25, 0.75]]]
+
+
+def test_thinning_keeps_the_fields_together(device):
+    maps = torch.arange(1.0, 6, device=device).view(1, 1, 1, 5)
+    kept = Thinning(2)(flatten_maps(maps, maps[:, 0] < 5))
+    assert kept.values.flatten().tolist() == [1, 3, 0] and kept.mask.tolist() == [[True, True, False]]
+    assert kept.xy[0, :2, 0].tolist() == [1 / 8, 5 / 8]
+    with pytest.raises(ValueError, match="stride"):
+        Thinning(0)

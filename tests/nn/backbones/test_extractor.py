@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from ssnet_torch import fit
 from ssnet_torch.nn import Backbone, CNNFeatures, LayerFeatures
-from ssnet_torch.nn.backbones import extractor as cnn_features
+from ssnet_torch.nn.backbones import extractor
 from tests.nn.networks import NETWORKS, SIDE, network, pooled_maps
 from tests.reference.ssnet import cells
 
@@ -75,7 +75,7 @@ def test_the_papers_windows_of_reduced_cells(device):
 
 def test_a_large_batch_goes_through_in_parts(monkeypatch):
     layer, images = CNNFeatures(network("timm-resnet"), (32,), (-2, -1)).eval(), torch.rand(5, 3, 32, 32)
-    monkeypatch.setitem(cnn_features._PASS_PIXELS, "cpu", 2 * 32 * 32)
+    monkeypatch.setitem(extractor._PASS_PIXELS, "cpu", 2 * 32 * 32)
     batches = []
     layer.backbone.register_forward_pre_hook(lambda _, given: batches.append(len(given[0])))
     assert_close(torch.no_grad()(layer)(images).values, layer(images).values, atol=1e-4, rtol=1e-4)
