@@ -1,49 +1,66 @@
-"""Networks by name, from timm and torchvision."""
+"""Networks by name, from timm, torchvision and transformers."""
 
 import difflib
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import nn
 
-from ssnet_torch.nn.backbones.readers import family
-
 DEFAULT_BACKBONE = "convnext_tiny.fb_in22k"
+TRANSFORMERS = "transformers/"
 _TORCHVISION = "torchvision/"
 
 
 def create_network(name: str, pretrained: bool = True) -> nn.Module:
-    """A classifier by its timm name, such as ``"convnext_tiny.fb_in22k"``, or as ``"torchvision/resnet50"``."""
+    """A network by a timm name (also ``hf-hub:``, ``local-dir:``), ``torchvision/NAME`` or ``transformers/NAME``."""
+    if is_address(name):
+        try:
+            return _from_address(name, pretrained)
+        except Exception as error:  # Besides the hub's errors, a configuration may lack any key.
+            raise OSError(
+                f"Could not load the backbone {name!r} ({_cause(error)}). hf-hub: and local-dir: name a model that "
+                f"timm saved, and {TRANSFORMERS}NAME one that transformers did."
+            ) from error
     make = _torchvision_maker(name, pretrained) if name.startswith(_TORCHVISION) else _timm_maker(name, pretrained)
     try:
         return make()
     except Exception as error:  # The hub's client raises its own errors, its HTTP library's and RuntimeError.
         if not pretrained:
             raise
-        cause = str(error).strip().partition("\n")[0][:100]
         raise OSError(
-            f"Could not download the pretrained weights of {name!r} ({type(error).__name__}: {cause}). "
+            f"Could not download the pretrained weights of {name!r} ({_cause(error)}). "
             "Check the network connection: they are needed once, and then kept."
         ) from error
 
 
-def network_name(net: Any) -> str | None:
-    """The name that builds a network of the same structure as ``net``, if there is one."""
-    if family(net) != "timm" or "architecture" not in net.pretrained_cfg:
-        return None
-    import timm
+def is_address(name: str) -> bool:
+    """Whether a name points to a repository or a folder, and not to an architecture that a library knows."""
+    return ":" in name or name.startswith(TRANSFORMERS)
 
-    name = ".".join(filter(None, [net.pretrained_cfg["architecture"], net.pretrained_cfg.get("tag")]))
-    with torch.device("meta"):
-        twin = timm.create_model(name, num_classes=net.num_classes)
-    shapes = [{key: value.shape for key, value in model.state_dict().items()} for model in (net, twin)]
-    return name if repr(twin) == repr(net) and shapes[0] == shapes[1] else None
+
+def _cause(error: Exception) -> str:
+    return type(error).__name__ + ": " + str(error).strip().partition("\n")[0][:100]
+
+
+def _from_address(name: str, pretrained: bool) -> nn.Module:
+    if name.startswith(TRANSFORMERS):
+        from transformers import AutoConfig, AutoModel
+
+        place = name.removeprefix(TRANSFORMERS)
+        if pretrained:
+            return AutoModel.from_pretrained(place, trust_remote_code=False).float()
+        return AutoModel.from_config(AutoConfig.from_pretrained(place, trust_remote_code=False)).float()
+    import timm
+    from timm.models._hub import load_model_config_from_hf, load_model_config_from_path
+
+    source, place = timm.models.parse_model_name(name)
+    architecture = (load_model_config_from_hf if source == "hf-hub" else load_model_config_from_path)(place)[1]
+    return timm.create_model(name, pretrained=pretrained, **_any_size(architecture))
 
 
 def _timm_maker(name: str, pretrained: bool) -> Callable[[], nn.Module]:
     import timm
-    from timm.models import get_pretrained_cfg, is_model_in_modules
+    from timm.models import get_pretrained_cfg
 
     architecture = name.partition(".")[0]
     if not timm.is_model(architecture):
@@ -54,15 +71,21 @@ def _timm_maker(name: str, pretrained: bool) -> Callable[[], nn.Module]:
         raise _unknown(name, timm.list_pretrained(f"{architecture}.*")) from None
     if pretrained and not (config and config.has_weights):
         raise ValueError(f"timm has no pretrained weights for the backbone {name!r}: choose another.")
-    flexible = is_model_in_modules(architecture, ["vision_transformer", "deit", "eva"])
-    options: dict[str, Any] = {"dynamic_img_size": True} if flexible else {}
 
     def make() -> nn.Module:
         if pretrained and config and config.hf_hub_id and not config.hf_hub_filename:
             _check_hub(config.hf_hub_id)
-        return timm.create_model(name, pretrained=pretrained, **options)
+        return timm.create_model(name, pretrained=pretrained, **_any_size(architecture))
 
     return make
+
+
+def _any_size(architecture: str) -> dict[str, Any]:
+    from timm.models import is_model_in_modules
+
+    return (
+        {"dynamic_img_size": True} if is_model_in_modules(architecture, ["vision_transformer", "deit", "eva"]) else {}
+    )
 
 
 def _check_hub(repository: str) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ssnet_torch.models.backbones import create_network
+from ssnet_torch.models.architectures import network_from
 from ssnet_torch.models.migrations import from_format_1
 from ssnet_torch.models.model import Model
 from ssnet_torch.models.registry import create_model, plain_settings
@@ -51,7 +51,7 @@ def load(path: str | os.PathLike[str], backbone: nn.Module | None = None, pool: 
 
     Args:
         path: The checkpoint.
-        backbone: The network again, if the model was built on one that cannot be made from a name.
+        backbone: The network again, if the model was built on one that cannot be made from a name and arguments.
         pool: The pool again, if ``replace_head`` was given one as a module.
 
     Returns:
@@ -153,9 +153,13 @@ def rebuild(record: dict[str, Any], backbone: nn.Module | None = None, pool: nn.
     elif layer is None:
         raise ValueError("This model was built with a pool given as a module: pass it again, as load(path, pool=...).")
     else:
-        model = replace_head(_network(blueprint, backbone), layer, blueprint["num_classes"], **settings)
+        stride = blueprint.get("last_stride")
+        model = replace_head(
+            _network(blueprint, backbone), layer, blueprint["num_classes"], last_stride=stride, **settings
+        )
     if backbone is None and "backbone" in blueprint:
-        model.blueprint["backbone"] = blueprint["backbone"]
+        model.blueprint.pop("backbone_arguments", None)
+        model.blueprint |= {key: value for key, value in blueprint.items() if key.startswith("backbone")}
     apply_record(record, model)
     return model
 
@@ -170,8 +174,4 @@ def apply_record(record: dict[str, Any], model: Model) -> None:
 
 
 def _network(blueprint: dict[str, Any], given: nn.Module | None) -> nn.Module:
-    if given is not None:
-        return given
-    if blueprint["backbone"] is None:
-        raise ValueError("This model was built on a network of your own: pass it again, as load(path, backbone=...).")
-    return create_network(blueprint["backbone"], pretrained=False)
+    return network_from(blueprint) if given is None else given

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ssnet_torch.models.heads.layers import KernelHead
-from ssnet_torch.models.inputs import prepare
+from ssnet_torch.models.inputs import expected_input, prepare
 from ssnet_torch.models.labels import probabilities
 from ssnet_torch.models.model import ImageModel, Model
 from ssnet_torch.nn import GeneralizedMaxPool, LayerFeatures, SecondOrder, SpatialPyramidMatchKernel, Superpixels
@@ -95,7 +95,7 @@ class _Standalone(nn.Module):
             extractor = model.stages[0]
             self.sizes = [(int(side), int(side)) for side in extractor.scales]
         else:
-            self.sizes = [tuple(model.pretrained_cfg["input_size"][-2:])]
+            self.sizes = [tuple(expected_input(model)["input_size"][-2:])]
         if len(self.sizes) == 1:
             _fix_positions(model.backbone, self.sizes[0])
 

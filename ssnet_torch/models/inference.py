@@ -13,9 +13,8 @@ from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
 from ssnet_torch.data.images import UnreadableImage
 from ssnet_torch.data.loading import image_loader
-from ssnet_torch.models.inputs import prepare
+from ssnet_torch.models.inputs import expected_input, prepare
 from ssnet_torch.models.model import ImageModel, Model
-from ssnet_torch.nn.backbones.backbone import IMAGENET
 from ssnet_torch.runtime.devices import default_batch_size, device_of, to_device_of
 from ssnet_torch.runtime.modes import evaluating
 from ssnet_torch.runtime.progress import show_progress
@@ -111,7 +110,7 @@ def read_for(model: nn.Module, images: ImageSet) -> ImageSet:
     if isinstance(inner, ImageModel):
         side = inner.needed_side
     else:
-        config: dict[str, Any] = IMAGENET | getattr(inner, "pretrained_cfg", {})
+        config = expected_input(inner)
         side = max(config["input_size"][-2:])
     images = dataclasses.replace(images, needed_side=side)
     # Another library's model records no scale, so the set keeps its own.

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.features.images import Images, check_range
+from ssnet_torch.models.heads.layers import keep_gain_outside
 from ssnet_torch.models.heads.novelty import Novelty
 from ssnet_torch.models.labels import numbered
 from ssnet_torch.nn.backbones.backbone import Backbone
@@ -51,6 +52,11 @@ class Model(nn.Module):
         self.intensity_range: list[float] | None = None
         self.novelty: Any = None
         self.register_load_state_dict_pre_hook(_make_room)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "head":
+            keep_gain_outside(value)
+        super().__setattr__(name, value)
 
     @property
     def last_stage(self) -> Any:
@@ -120,6 +126,7 @@ class ImageModel(Model):
     """Map images to ``(B, K)`` logits or, without classes, to ``(B, F)`` descriptors. Made by ``create_model``.
 
     Images are one ``(B, 3, H, W)`` tensor or a list of ``(3, H, W)`` of any sizes, uint8 or floats in [0, 1].
+    They may have as many channels as the backbone takes.
     Its ``stages`` are an ``nn.Sequential`` from images to descriptors.
     """
 
@@ -130,6 +137,7 @@ class ImageModel(Model):
             self.stages.add_module(name, stage)
         self.head = method.head(self.out_features, self.num_classes) if self.num_classes else nn.Identity()
         self._range_checked = False
+        self._channels = {3, *(part.in_channels for part in self.stages.modules() if isinstance(part, Backbone))}
 
     @property
     def last_stage(self) -> Any:
@@ -159,7 +167,7 @@ class ImageModel(Model):
         for part in [images] if isinstance(images, Tensor) else images:
             if not isinstance(part, Tensor):
                 raise ValueError(f"Expected image tensors, got {type(part).__name__}: see ssnet_torch.data.as_image.")
-            if part.ndim != 3 + batched or part.shape[-3] != 3 or 0 in part.shape[-2:]:
+            if part.ndim != 3 + batched or part.shape[-3] not in self._channels or 0 in part.shape[-2:]:
                 expected = "(B, 3, H, W)" if batched else "(3, H, W)"
                 raise ValueError(f"Expected RGB images of shape {expected}, got {tuple(part.shape)}.")
             if part.dtype != torch.uint8 and not part.is_floating_point():

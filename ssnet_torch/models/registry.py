@@ -12,7 +12,8 @@ import torch
 import yaml
 from torch import nn
 
-from ssnet_torch.models.backbones import DEFAULT_BACKBONE, create_network, network_name
+from ssnet_torch.models.architectures import architecture_of
+from ssnet_torch.models.backbones import DEFAULT_BACKBONE, create_network, is_address
 from ssnet_torch.models.model import ImageModel, Method
 from ssnet_torch.models.recipes import RECIPES
 
@@ -65,8 +66,9 @@ def create_model(
 
     Args:
         recipe: One of :func:`list_recipes`.
-        backbone: A timm name, ``"torchvision/NAME"``, or a network: a timm or torchvision classifier, or any module
-            that returns feature maps. By default the recipe's own. Recipes on hand-made features ignore it.
+        backbone: A timm name (also ``hf-hub:`` and ``local-dir:``), ``"torchvision/NAME"``, ``"transformers/NAME"``,
+            a model of one of those libraries, or any module that returns feature maps. By default the recipe's own.
+            Recipes on hand-made features ignore it.
         num_classes: K, or 0 for a model that gives descriptors.
         pretrained: Whether a named backbone loads its published weights.
         **settings: Any of :func:`recipe_settings`.
@@ -94,7 +96,8 @@ def create_model(
     if _takes_backbone(recipe):
         backbone = getattr(build, "default_backbone", DEFAULT_BACKBONE) if backbone is None else backbone
         networks = [create_network(backbone, pretrained) if isinstance(backbone, str) else backbone]
-        blueprint["backbone"] = backbone if isinstance(backbone, str) else network_name(backbone)
+        named = isinstance(backbone, str) and not is_address(backbone)
+        blueprint |= {"backbone": backbone} if named else architecture_of(networks[0])
     method = build(*networks, **settings)
     blueprint["settings"] = plain_settings(settings | method.resolved)
     check_width([*method.stages.values()][-1].out_features, defaults)

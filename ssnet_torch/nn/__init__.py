@@ -18,6 +18,7 @@ from ssnet_torch.nn.features.dense_sift import DenseSIFT
 from ssnet_torch.nn.features.pca import PCA
 from ssnet_torch.nn.features.stages import Channels, CoordinateCoding, FoldAcross, PatchColor, Thinning, UnitLength
 from ssnet_torch.nn.fittable import Fittable
+from ssnet_torch.nn.gem import GeMPool
 from ssnet_torch.nn.parts import Branches, EachLayer
 from ssnet_torch.nn.pyramids.match_kernels import Chi2Kernel, IntersectionKernel, KernelSum, LinearKernel
 from ssnet_torch.nn.pyramids.pyramid import PyramidPool, ScalePyramids, SpatialPyramidMatchKernel, SpatialPyramidPool
@@ -57,6 +58,7 @@ __all__ = [
     "FoldAcross",
     "GMPWeights",
     "GaussianMixture",
+    "GeMPool",
     "GeneralizedMaxPool",
     "GestaltSaliency",
     "HardAssignment",

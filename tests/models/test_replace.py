@@ -8,8 +8,11 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from ssnet_torch import create_model, fit, load, nn, replace_head, save
+from ssnet_torch.data import image_loader, open_data
+from ssnet_torch.models.inputs import prepare
 from ssnet_torch.models.recipes.pools import POOLS
 from tests.nn.networks import NETWORKS, SIDE, network, pooled_maps
+from tests.photos import CLASSES, write_classes
 
 each_network = pytest.mark.parametrize("name", NETWORKS)
 
@@ -194,6 +197,85 @@ def test_frozen_parts_stay_frozen(device):
 def test_a_network_for_grey_images(pool, x, device):
     model = replace_head(timm.create_model("test_resnet", in_chans=1).to(device), pool, 3)
     assert not lacking_gradients(model, x[:, :1])
+
+
+@pytest.mark.parametrize("name", ["timm-vit-registers", "timm-convnext", "timm-resnet", "timm-swin"])
+def test_timms_optimiser_makes_the_originals_groups(name):
+    def rates(model):
+        names = {parameter: key.removeprefix("backbone.net.") for key, parameter in model.named_parameters()}
+        groups = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.1, layer_decay=0.5).param_groups
+        return {names[p]: (group["lr_scale"], group["weight_decay"]) for group in groups for p in group["params"]}
+
+    net = network(name)
+    own, found = rates(net), rates(replace_head(net, "gem"))
+    assert (found.pop("head.weight"), found.pop("head.bias"), found.pop("pool.p")) == ((1, 0.1), (1, 0), (1, 0))
+    assert found.items() <= own.items() and len(set(found.values())) > 4
+
+
+@pytest.mark.parametrize("name", ["timm-vit", "timm-resnet", "timm-convnext"])
+def test_the_originals_drop_rate_applies_in_training(name, x, device):
+    model, seen = replace_head(NETWORKS[name][0](drop_rate=0.5).to(device), num_classes=3, reduce_to=16), []
+    model.head.register_forward_pre_hook(lambda _, given: seen.append((given[0] == 0).float().mean().item()))
+    model.train()(x), model.eval()(x)
+    assert seen == pytest.approx([0.5, 0], abs=0.1)
+
+
+@pytest.mark.parametrize(("name", "pool"), [("timm-vit", "salient"), ("timm-vit", "gem"), ("timm-resnet", "salient")])
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("before", [False, True])
+def test_gradient_checkpointing(name, pool, reentrant, before, x, device, monkeypatch):
+    monkeypatch.setattr(timm.layers.config, "_USE_REENTRANT_CKPT", reentrant)
+    net = network(name).to(device)
+    plain = replace_head(net, pool, 3)
+    net.set_grad_checkpointing(before)
+    model, runs = replace_head(net, pool, 3), []
+    model.load_state_dict(plain.state_dict())
+    if not before:
+        model.set_grad_checkpointing()
+    inner = model.backbone.net.blocks[0].norm1 if "vit" in name else model.backbone.net.layer1[0].conv1
+    inner.register_forward_pre_hook(lambda *_: runs.append(1))
+    assert not lacking_gradients(model, x) and not lacking_gradients(plain, x) and len(runs) == 2
+    gradients = [{key: parameter.grad for key, parameter in one.named_parameters()} for one in (model, plain)]
+    assert_close(*gradients, atol=1e-4, rtol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("targets", "options"), [(["head"], {}), ("all-linear", {}), ("all-linear", {"use_dora": True})]
+)
+@pytest.mark.parametrize("as_recipe", [False, True])
+def test_lora_merges_to_the_same_logits(targets, options, as_recipe, tmp_path):
+    import peft
+
+    net, x = network("timm-vit"), torch.rand(2, 3, SIDE, SIDE)
+    model = create_model("probe", net, 3) if as_recipe else replace_head(net, num_classes=3, reduce_to=8)
+    before = model(x)
+    adapted = peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=targets, **options)).eval()
+    assert_close(adapted(x), before)
+    for parameter in adapted.parameters():
+        parameter.data.add_(0.05 * torch.randn_like(parameter) * parameter.requires_grad)
+    expected = adapted(x)
+    assert (expected - before).abs().max() > 0.05
+    assert_close(model.head(model.describe(x)), expected)
+    save(merged := adapted.merge_and_unload(), tmp_path / "model.ckpt")
+    assert_close([merged(x), load(tmp_path / "model.ckpt")(x)], [expected] * 2, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("name", ["timm-vit", "timm-resnet"])
+def test_fitting_to_a_loader_of_image_files(name, tmp_path):
+    """The transformer was built for another size than its ``pretrained_cfg`` has."""
+    loader = image_loader(open_data(write_classes(tmp_path, [4, 4, 4]))["train"], batch_size=5)
+    model = fit(replace_head(network(name), num_classes=3, reduce_to=8), loader, progress=False)
+    images, labels = zip(*loader.dataset, strict=True)
+    assert model.classes == CLASSES
+    assert model(prepare(model, list(images))).argmax(1).tolist() == list(labels)
+
+
+def test_built_on_the_meta_device(x, device):
+    model = replace_head(network("timm-vit-registers").to(device), "salient", 3)
+    with torch.device("meta"):
+        twin = replace_head(NETWORKS["timm-vit-registers"][0](), "salient", 3)
+    twin.load_state_dict(model.state_dict(), assign=True)
+    assert_close(twin.eval()(x), model(x))
 
 
 def test_a_pool_of_ones_own(tmp_path):

@@ -270,9 +270,12 @@ def network(make, cells, then=lambda values: values):
 
 
 # Inductor compiles these.
-SIX_POOLS = {
+MAIN_POOLS = {
     "SecondOrderPool": second_order_pool("sqrt"),
     "GeneralizedMaxPool": Case(lambda c=C, d=4: nn.GeneralizedMaxPool(c), generalized_max_pool),
+    "GeMPool": Case(
+        lambda c=C, d=4: nn.GeMPool(c), lambda pool, x: unit((x.clamp(min=1e-6) ** 3).mean((1, 2)) ** (1 / 3))
+    ),
     "SSNetPool": Case(lambda c=C, d=4: nn.SSNetPool(c, d, iterations=STEPS), ssnet_over_blocks),
     "FisherPool": Case(lambda c=C, d=4: nn.FisherPool(c, d, 3), codebook_pool(fisher)),
     "VLADPool": Case(lambda c=C, d=4: nn.VLADPool(c, d, 3), codebook_pool(soft_vlad)),
@@ -280,7 +283,7 @@ SIX_POOLS = {
         lambda c=C, d=4: nn.SpatialPyramidPool(c), lambda pool, x: (len(x) * histograms(x)).sqrt()
     ),
 }
-POOLS = SIX_POOLS | {
+POOLS = MAIN_POOLS | {
     "SecondOrderPool-exact": second_order_pool("sqrt", exact=True),
     "SecondOrderPool-log": second_order_pool("log"),
     "SecondOrderPool-max": second_order_pool("max"),

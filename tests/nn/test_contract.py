@@ -16,9 +16,9 @@ from tests.nn.layers import (
     BASES,
     BY_EIGENVALUES,
     LAYERS,
+    MAIN_POOLS,
     NOT_DIFFERENTIABLE,
     POOLS,
-    SIX_POOLS,
     fitted,
     full_mask,
     inputs,
@@ -181,7 +181,7 @@ def test_compiles_whole_with_and_without_autocast(name, device):
     subject, (x, mask) = fitted(name, device), inputs(name, device)
     expected = differentiate(subject, x, mask)
     assert_near(differentiate(torch.compile(subject, fullgraph=True, backend="aot_eager"), x, mask), expected)
-    compiled = torch.compile(subject, fullgraph=True, backend="inductor" if name in SIX_POOLS else "aot_eager")
+    compiled = torch.compile(subject, fullgraph=True, backend="inductor" if name in MAIN_POOLS else "aot_eager")
     assert_near(differentiate(compiled, x, mask, torch.bfloat16), expected, 2e-2 if LAYERS[name].rounds else 1e-4)
 
 

@@ -22,10 +22,11 @@ def test_every_layer_exports(name, device):
         (lambda: nn.SecondOrderPool(12, 8), 2),
         (lambda: nn.SecondOrderPool(12, 8, out_features=20), 4),
         (lambda: nn.SpatialPyramidPool(12), 7),
+        (lambda: nn.GeMPool(12), 4),
         (lambda: nn.FisherPool(12, 8, 3), 4),
         (lambda: nn.VLADPool(12, 8, 3), 4),
     ],
-    ids=["fewer_cells", "fewer_channels", "pyramid", "fisher", "vlad"],
+    ids=["fewer_cells", "fewer_channels", "pyramid", "gem", "fisher", "vlad"],
 )
 def test_onnx_with_a_dynamic_batch(make, side):
     onnxruntime = pytest.importorskip("onnxruntime")

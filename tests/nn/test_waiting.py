@@ -9,10 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from ssnet_torch import nn
-from tests.nn.layers import SIX_POOLS, C, fitted
+from tests.nn.layers import MAIN_POOLS, C, fitted
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-each_pool = pytest.mark.parametrize("name", SIX_POOLS)
+each_pool = pytest.mark.parametrize("name", MAIN_POOLS)
 # Fewer cells than channels take other paths.
 each_input = pytest.mark.parametrize(("size", "masked"), [((3, 5), False), ((3, 5), True), ((1, 2), False)])
 

@@ -36,10 +36,13 @@ def fisher_vector(x: Tensor, means: Tensor, variances: Tensor, priors: Tensor, m
 
 @full_precision
 def region_fisher_vectors(
-    x: Tensor, means: Tensor, variances: Tensor, priors: Tensor, partitions: Partitions
+    x: Tensor, means: Tensor, variances: Tensor, priors: Tensor, partitions: Partitions, weights: Tensor | None = None
 ) -> Tensor:
-    """``(B, R, 2 * K * C)``: :func:`fisher_vector` of each region, with partitions joined along R."""
-    counts, sums, _ = mixture_statistics(x, means, variances, priors, partitions)
+    """``(B, R, 2 * K * C)``: :func:`fisher_vector` of each region, with partitions joined along R.
+
+    ``(B, N, 1)`` weights multiply the rows' codes.
+    """
+    counts, sums, _ = mixture_statistics(x, means, variances, priors, partitions, weights)
     variances, priors = variances.to(x.dtype), priors.to(x.dtype)
     scale = priors.clamp(min=NEGLIGIBLE).rsqrt() / joined_sizes(partitions).clamp(min=1)[..., None]
     first = sums[:, :, 0] * variances.rsqrt()

@@ -13,9 +13,11 @@ from ssnet_torch.kernels.mixture.op import sparse_statistics
 
 @full_precision
 def mixture_statistics(
-    x: Tensor, means: Tensor, variances: Tensor, priors: Tensor, partitions: Partitions
+    x: Tensor, means: Tensor, variances: Tensor, priors: Tensor, partitions: Partitions, weights: Tensor | None = None
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Sum ``(B, N, C)`` rows' posteriors and weighted residuals over regions, with partitions joined along R.
+
+    ``(B, N, 1)`` weights say how much each row counts in those sums.
 
     Returns:
         ``(B, R, K)`` sums of posteriors; ``(B, R, 2, K, C)`` sums of posteriors times ``x - mean`` and times its
@@ -23,7 +25,9 @@ def mixture_statistics(
     """
     means = means.to(x.dtype)
     center, weight = linear_form(means, variances.to(x.dtype), priors.to(x.dtype))
-    return (_sparse if suits_sparse_kernel(x, means, weight) else _dense)(x, means, weight, center, partitions)
+    if weights is None and suits_sparse_kernel(x, means, weight):
+        return _sparse(x, means, weight, center, partitions)
+    return _dense(x, means, weight, center, partitions, weights)
 
 
 def suits_sparse_kernel(x: Tensor, *model: Tensor) -> bool:
@@ -42,13 +46,14 @@ def region_moments(shares: Tensor, lifted: Tensor, partitions: Partitions) -> Te
 
 
 def _dense(
-    x: Tensor, means: Tensor, weight: Tensor, center: Tensor, partitions: Partitions
+    x: Tensor, means: Tensor, weight: Tensor, center: Tensor, partitions: Partitions, row_weights: Tensor | None
 ) -> tuple[Tensor, Tensor, Tensor]:
     mask = covered(partitions)
     lifted = lift(x, center, mask)
     densities = matmul(lifted, weight.T)
     shares = posteriors(densities)
-    first, second, mass = region_moments(shares, lifted, partitions).split([x.shape[2], x.shape[2], 1], dim=-1)
+    counted = shares if row_weights is None else shares * row_weights
+    first, second, mass = region_moments(counted, lifted, partitions).split([x.shape[2], x.shape[2], 1], dim=-1)
     means = means - center
     residuals = first - mass * means
     sums = torch.stack([residuals, second - means * (first + residuals)], dim=2)

@@ -70,12 +70,18 @@ def region_vlads(x: Tensor, codebook: Tensor, partitions: Partitions, sigma: flo
 
 @full_precision
 def projected_vlad(
-    x: Tensor, projection: Tensor, origin: Tensor, codebook: Tensor, sigma: float | Tensor, mask: Tensor | None
+    x: Tensor,
+    projection: Tensor,
+    origin: Tensor,
+    codebook: Tensor,
+    sigma: float | Tensor,
+    mask: Tensor | None,
+    weights: Tensor | None = None,
 ) -> Tensor:
     """``(B, K * D)`` soft :func:`vlad` of ``(x - origin) @ projection.T``, for a ``(D, C)`` projection.
 
     Scores and sums are linear in the ``(B, N, C)`` rows, so K codewords and K sums are projected in place of the N
-    rows. Those outside the mask must be finite.
+    rows. Those outside the mask must be finite. ``(B, N, 1)`` weights, which are zero there, multiply the rows' codes.
     """
     projection = projection.to(x.dtype)
     codebook = codebook.to(x.dtype) + matmul(origin[None].to(x.dtype), projection.T)
@@ -83,5 +89,5 @@ def projected_vlad(
     bias = weight[:, -1] - (weight[:, :-1] * center).sum(1)
     # As a batch of products, this reads the rows in whatever layout they have.
     scores = matmul(x, matmul(weight[:, :-1], projection).T.expand(x.shape[0], -1, -1), bias)
-    shares = masked(posteriors(scores), mask)
+    shares = masked(posteriors(scores), mask) if weights is None else posteriors(scores) * weights
     return (matmul(matmul(shares.mT, x), projection.T) - shares.sum(1)[..., None] * codebook).flatten(1)

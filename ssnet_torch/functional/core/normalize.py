@@ -87,14 +87,16 @@ def intra_normalize(terms: Tensor, power: float) -> Tensor:
     return terms * power_normalize(safe_rsqrt(terms.square().sum((-3, -1), keepdim=True)), power)
 
 
-def standardize(x: Tensor, mask: Tensor | None) -> Tensor:
+def standardize(x: Tensor, mask: Tensor | None, weights: Tensor | None = None) -> Tensor:
     """Subtract the mean of all an image's ``(B, N, C)`` values, and divide by their root mean square.
 
     Dividing by the deviation instead would blow a constant map's rounding errors up. Rows outside the ``(B, N)`` mask
-    must come in as zeros. They do not leave as zeros, so what follows must apply the mask.
+    must come in as zeros. They do not leave as zeros, so what follows must apply the mask. ``(B, N, 1)`` weights
+    must have a mean of one inside it.
     """
     count = count_rows(x, mask) * x.shape[2]
     # Dividing by the peak keeps the squares in range. It cancels out, so it needs no gradient.
     y = x / x.detach().abs().amax((1, 2), keepdim=True).clamp(min=torch.finfo(x.dtype).tiny)
-    scale = safe_rsqrt(y.square().sum((1, 2), keepdim=True) / count)
-    return (y - y.sum((1, 2), keepdim=True) / count) * scale
+    weighted = y if weights is None else y * weights
+    scale = safe_rsqrt((y * weighted).sum((1, 2), keepdim=True) / count)
+    return (y - weighted.sum((1, 2), keepdim=True) / count) * scale

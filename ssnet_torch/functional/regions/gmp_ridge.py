@@ -7,6 +7,7 @@ from ssnet_torch.functional.core.masks import count_rows
 from ssnet_torch.functional.core.normalize import l2_normalize, safe_rsqrt
 from ssnet_torch.functional.core.precision import full_precision
 from ssnet_torch.functional.regions.gmp import precise_rows
+from ssnet_torch.functional.regions.rows import weigh_outer_products
 from ssnet_torch.kernels.gmp.system import solve
 
 
@@ -39,16 +40,22 @@ def generalized_max_pool(codes: Tensor, mask: Tensor | None = None, *, ridge: fl
 
 
 @full_precision
-def unit_max_pool(codes: Tensor, mask: Tensor | None, *, ridge: float) -> Tensor:
+def unit_max_pool(codes: Tensor, mask: Tensor | None, weights: Tensor | None = None, *, ridge: float) -> Tensor:
     """:func:`generalized_max_pool` at unit length, with the ridge in units of the image's mean squared code length.
 
-    The ``(B, N, C)`` codes must be zero outside the ``(B, N)`` mask.
+    The ``(B, N, C)`` codes must be zero outside the ``(B, N)`` mask. ``weights`` say how many times each one counts.
     """
     _check_ridge(ridge)
     rows = precise_rows(codes, None)
-    energy = (rows.square().sum((1, 2), keepdim=True) / count_rows(rows, mask))[:, 0]
+    count, targets = count_rows(rows, mask), None
+    if weights is not None:
+        weights = weights.to(rows)[..., None]
+        targets = weigh_outer_products(torch.ones_like(weights), weights)
+        rows, count = rows * targets, weights.sum(1, keepdim=True)
+        count = torch.where(count == 0, 1, count)
+    energy = (rows.square().sum((1, 2), keepdim=True) / count)[:, 0]
     scale = safe_rsqrt(energy.detach().to(codes.dtype))
-    pooled = _pool(rows, torch.where(scale == 0, 1, ridge * energy)).to(codes.dtype)
+    pooled = _pool(rows, torch.where(scale == 0, 1, ridge * energy), targets).to(codes.dtype)
     return l2_normalize(pooled * (scale * energy.detach().to(codes.dtype))).to(codes.device)
 
 
@@ -64,9 +71,9 @@ def _system(rows: Tensor, ridge: float | Tensor) -> Tensor:
     return matrix
 
 
-def _pool(rows: Tensor, ridge: float | Tensor) -> Tensor:
-    """The pooled vector, from the smaller of the two systems."""
+def _pool(rows: Tensor, ridge: float | Tensor, targets: Tensor | None = None) -> Tensor:
+    """The vector whose dot products with the rows are nearest to 1 or to ``targets``, from the smaller system."""
     if rows.shape[-2] > rows.shape[-1]:
-        return solve(_system(rows.mT, ridge), rows.sum(-2))
-    weights = solve(_system(rows, ridge), torch.ones_like(rows[..., 0]))
+        return solve(_system(rows.mT, ridge), (rows if targets is None else rows * targets).sum(-2))
+    weights = solve(_system(rows, ridge), torch.ones_like(rows[..., 0]) if targets is None else targets[..., 0])
     return (weights[..., None, :] @ rows)[..., 0, :]

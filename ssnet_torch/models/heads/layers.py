@@ -30,6 +30,22 @@ class LinearHead(nn.Linear, TracksTraining):
         return self.gain * matmul(x, self.weight.T.to(x.dtype)) + self.bias
 
 
+def keep_gain_outside(head: Any) -> None:
+    """An adapter such as LoRA takes its ``base_layer`` for a plain linear one, so the gain moves to its own input.
+
+    Merged into the weights, it then counts as much as it did beside them.
+    """
+    base = getattr(head, "base_layer", head)
+    if isinstance(base, LinearHead):
+        if base is not head and base.gain != 1:
+            head.register_forward_pre_hook(_apply_gain)
+        base.gain = LinearHead.gain if base is head else 1.0
+
+
+def _apply_gain(adapter: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    return LinearHead.gain * inputs[0]
+
+
 class KernelHead(nn.Module):
     """A kernel against stored descriptors, then a linear layer. Solving fills it with an SVM's support vectors.
 

@@ -13,6 +13,7 @@ from ssnet_torch.models.recipes.salient_parts import cell_moments, first_order, 
 from ssnet_torch.models.recipes.shared import SIDE, backbone_at, finest_grid, sketched, usual_layers
 from ssnet_torch.nn.backbones.backbone import Backbone
 from ssnet_torch.nn.backbones.extractor import CNNFeatures, FeatureMaps, LayerFeatures
+from ssnet_torch.nn.backbones.stride import with_last_stride
 from ssnet_torch.nn.containers import Chain
 from ssnet_torch.nn.features.stages import UnitLength
 from ssnet_torch.nn.parts import Branches, EachLayer
@@ -55,6 +56,7 @@ def ssnet(
     part_weights: dict[str, Any] | None = None,
     out_features: int | None = None,
     normalize: bool = True,
+    last_stride: int | None = None,
     head: str = "ridge",
 ) -> Method:
     """SSNet's Algorithm 1 on each of several layers, beside the parts of ``salient``."""
@@ -73,6 +75,7 @@ def ssnet(
             else WeightedMean(placed.out_features),  # 5-7
         )
 
+    network = with_last_stride(network, last_stride)
     maps = _ssnet_maps(network, scales or ([_CROP_SIZE] if crops else None), layers, max_grid, saliency=not gestalt)
     scored = saliency and (gestalt or saliency_ratio < 1)
     regions = Superpixels(num_segments, slic=superpixels, saliency=scored, backend=slic_backend)  # Step 1
@@ -97,10 +100,11 @@ def gap(
     scales: Sequence[int] | None = None,
     standardize: bool = False,
     alpha: float = 0.5,
+    last_stride: int | None = None,
     head: str = "ridge",
 ) -> Method:
     """The usual baseline: average pooling of the last map, at the backbone's usual size."""
-    maps = LayerFeatures(Backbone(network), scales)
+    maps = LayerFeatures(Backbone(with_last_stride(network, last_stride)), scales)
     pool = Averages(maps.backbone.channels, len(maps.scales), alpha, standardize)
     return Method({"features": maps, "pool": pool}, partial(LinearHead, solver=head), {"scales": maps.scales})
 
@@ -144,10 +148,11 @@ def drop_in(
     pool_settings: dict[str, Any] | None = None,
     size: int | None = None,
     superpixels: bool = True,
+    last_stride: int | None = None,
     head: str = "ridge",
 ) -> Method:
     """The model of ``replace_head`` as a recipe, which resizes and normalises for itself."""
-    made = pool_on(network, pool, pool_settings or {}, superpixels)
+    made = pool_on(with_last_stride(network, last_stride), pool, pool_settings or {}, superpixels)
     maps = FeatureMaps(made.backbone, size, made.packing)
     resolved = {"size": maps.size, "pool_settings": made.settings}
     return Method({"features": maps, "pool": made.pool}, partial(LinearHead, solver=head), resolved)

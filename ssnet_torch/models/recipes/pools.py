@@ -15,6 +15,7 @@ from ssnet_torch.nn.backbones.packing import Packing, WithSaliency, WithSuperpix
 POOLS: dict[str, Callable[..., Any]] = {
     "second_order": layers.SecondOrderPool,
     "salient": salient_pool,
+    "gem": layers.GeMPool,
     "generalized_max": layers.GeneralizedMaxPool,
     "ssnet": layers.SSNetPool,
     "fisher": layers.FisherPool,

@@ -11,6 +11,7 @@ from ssnet_torch.models.model import Method
 from ssnet_torch.models.recipes.shared import SIDE, backbone_at, finest_grid, sketched, usual_layers
 from ssnet_torch.nn.backbones.backbone import Backbone
 from ssnet_torch.nn.backbones.extractor import LayerFeatures
+from ssnet_torch.nn.backbones.stride import with_last_stride
 from ssnet_torch.nn.containers import Chain, OnValues
 from ssnet_torch.nn.features.pca import PCA
 from ssnet_torch.nn.parts import Branches, EachLayer
@@ -35,10 +36,11 @@ def salient(
     alpha: float = 1.0,
     part_weights: dict[str, Any] | None = None,
     out_features: int | None = None,
+    last_stride: int | None = None,
     head: str = "ridge",
 ) -> Method:
     """Second-order pooling of several layers under the backbone's own saliency, beside their class tokens."""
-    backbone = salient_backbone(network, layers, max_grid or finest_grid(scales))
+    backbone = salient_backbone(with_last_stride(network, last_stride), layers, max_grid or finest_grid(scales))
     features = LayerFeatures(backbone, scales or (None if backbone.fixed_size else [SIDE]), saliency=True)
     pooling: dict[str, Any] = {"mode": mode, "iterations": iterations, "alpha": alpha}
     moments = cell_moments(saliency, **pooling) if second_order else {}

@@ -8,20 +8,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ssnet_torch.nn.backbones.readers import Reading, family, reader_for
-
-IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225), "input_size": (3, 224, 224)}
+from ssnet_torch.nn.backbones.preprocessing import input_channels, input_config, normalize
+from ssnet_torch.nn.backbones.readers import Reading, body_of, family, reader_for
 
 
 class Backbone(nn.Module):
-    """Map normalised ``(B, 3, H, W)`` images to a list of ``(B, C, h, w)`` maps, one for each of ``layers``.
+    """Map normalised ``(B, in_channels, H, W)`` images to a list of ``(B, C, h, w)`` maps, one for each of ``layers``.
 
     It shares its weights with ``net``. Of a library's classifier, it leaves out those that the maps do not depend on,
     such as the head's. Any other module is kept whole.
 
     Args:
         net: A timm, torchvision or transformers model, or any module that returns a map or a list of maps. Its
-            ``pretrained_cfg``, if it has one, gives the ``mean``, ``std`` and ``input_size``; ImageNet's otherwise.
+            ``pretrained_cfg`` or image processor gives the ``mean``, ``std`` and ``input_size``; ImageNet's otherwise.
         layers: Stages (for a transformer, blocks), counted from 0 or back from -1.
         grid: If given, a map with at least twice this many cells a side is averaged down towards it.
         attention: Whether :meth:`read` also gives the class token's attention, where there is one.
@@ -44,20 +43,24 @@ class Backbone(nn.Module):
         self, net: nn.Module, layers: Sequence[int] = (-1,), grid: int | None = None, *, attention: bool = False
     ) -> None:
         super().__init__()
-        config: dict[str, Any] = IMAGENET | getattr(net, "pretrained_cfg", {})
+        config = self.config = input_config(net)
+        net = body_of(net)
         self.layers, self.grid, self.attention = tuple(layers), grid, attention
         self.family, self.reader = family(net), reader_for(net)
         own_size = getattr(net, "image_size", None) or getattr(getattr(net, "patch_embed", None), "img_size", None)
-        self.usual_size: int = own_size if isinstance(own_size, int) else (own_size or config["input_size"])[-1]
+        own_size = own_size or getattr(net, "_model_args", {}).get("img_size") or config["input_size"]
+        self.usual_shape: tuple[int, ...] = (own_size,) * 2 if isinstance(own_size, int) else tuple(own_size[-2:])
+        self.usual_size = self.usual_shape[-1]
         fixed = config.get("fixed_input_size", hasattr(net, "class_token"))
         self.fixed_size: bool = fixed and not getattr(net, "dynamic_img_size", False)
         # A transformer of any size still needs a whole number of patches.
         self.multiple: int = net.patch_embed.patch_size[0] if getattr(net, "dynamic_img_size", False) else 1  # type: ignore
-        convolutions = (part.in_channels for part in net.modules() if isinstance(part, nn.Conv2d))
-        self.in_channels: int = getattr(net, "in_chans", None) or next(convolutions, 3)
+        self.in_channels = input_channels(net)
 
         tensors = [*net.parameters(), *net.buffers()]
-        self.net = net if self.family == "own" else copy.deepcopy(net, {id(tensor): tensor for tensor in tensors})
+        self.net = net if self.family == "own" else sharing_weights(net)
+        if self.family == "transformers" and any(name.startswith("pooler.") for name in net.state_dict()):
+            self.net.pooler = None  # Only some of a model's classes have one.
         like = next((tensor for tensor in tensors if tensor.is_floating_point()), torch.zeros(()))
         self.register_buffer("mean", like.new_tensor(config["mean"]).view(-1, 1, 1))
         self.register_buffer("std", like.new_tensor(config["std"]).view(-1, 1, 1))
@@ -67,7 +70,12 @@ class Backbone(nn.Module):
 
     def normalize(self, images: Tensor) -> Tensor:
         """Turn images in [0, 1] into the network's input."""
-        return torch.addcmul(-self.mean / self.std, images, 1 / self.std).to(self.mean.dtype)
+        return normalize(images, self.mean, self.std, self.in_channels).to(self.mean.dtype)
+
+    def blank_input(self) -> Tensor:
+        """One input of a size that the network takes."""
+        shape = self.usual_shape if self.fixed_size else [min(self.usual_size, 224)] * 2
+        return self.mean.new_zeros(1, self.in_channels, *shape)
 
     def forward(self, x: Tensor, whole: bool = False) -> Any:
         """The maps; with ``whole``, the :class:`Reading` that holds them."""
@@ -109,10 +117,16 @@ class Backbone(nn.Module):
             for module, training in modes.items():
                 module.training = training and not probing
 
+        blank = self.blank_input()
         try:
             switch(True)
-            side = self.usual_size if self.fixed_size else min(self.usual_size, 224)
-            reading = self.read(self.mean.new_zeros(1, self.in_channels, side, side))
+            reading = self.read(blank)
+        except (AssertionError, AttributeError, RuntimeError, TypeError) as error:
+            cause = str(error).strip().partition("\n")[0][:200]
+            raise ValueError(
+                f"Could not get feature maps out of {type(self.net).__name__} for an input of {tuple(blank.shape)} "
+                f"({cause}). Wrap it in a module that returns (B, C, H, W) maps."
+            ) from error
         finally:
             switch(False)
             for hook in hooks:
@@ -121,6 +135,11 @@ class Backbone(nn.Module):
             outputs = [*reading.maps, *([] if reading.attention is None else [reading.attention])]
             _shed_unused(self.net, _leaves(outputs), ran)
         return reading
+
+
+def sharing_weights(net: nn.Module) -> nn.Module:
+    """A copy whose modules can be changed without changing the network, and whose tensors are the network's own."""
+    return copy.deepcopy(net, {id(tensor): tensor for tensor in (*net.parameters(), *net.buffers())})
 
 
 def _leaves(outputs: Sequence[Tensor]) -> set[int]:
@@ -138,8 +157,9 @@ def _leaves(outputs: Sequence[Tensor]) -> set[int]:
 def _shed_unused(net: nn.Module, used: set[int], ran: set[nn.Module]) -> None:
     for name, child in net.named_children():
         parameters = {id(parameter) for parameter in child.parameters()}
-        if parameters and used.isdisjoint(parameters) and ran.isdisjoint(child.modules()):
-            setattr(net, name, nn.Identity())
+        if (parameters or name == "head") and used.isdisjoint(parameters) and ran.isdisjoint(child.modules()):
+            # Tools that find modules by name, such as LoRA's, would take even a stand-in for the model's head.
+            setattr(net, name, None if name == "head" else nn.Identity())
     for module in net.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             if id(parameter) not in used:

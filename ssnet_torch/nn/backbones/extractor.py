@@ -58,10 +58,7 @@ class LayerFeatures(nn.Module):
 
     def read(self, images: Images, size: tuple[int, int]) -> Reading:
         """What the backbone makes of the images, stretched to ``size``."""
-        pixels = resize(images, size)
-        if self.backbone.in_channels == 1:
-            pixels = pixels.mean(1, keepdim=True)
-        reading = self.run(self.backbone.normalize(pixels)[:, : self.backbone.in_channels].contiguous())
+        reading = self.run(self.backbone.normalize(resize(images, size)).contiguous())
         return Reading([*map(widen, reading.maps)], [*map(widen, reading.tokens)], widen(reading.attention))
 
     def run(self, x: Tensor) -> Reading:

@@ -44,7 +44,7 @@ class WithSuperpixels(Packing):
 
     def pack(self, reading: Reading, images: Tensor) -> Tensor:
         maps = widen(super().pack(reading, images))
-        labels, scores = self.superpixels(images if images.shape[1] in (1, 3) else images.mean(1, keepdim=True))
+        labels, scores = self.superpixels(images)
         region = regions_at(labels, flatten_maps(maps).xy)
         extra = torch.stack([region.to(maps.dtype), scores.gather(1, region).to(maps.dtype)], dim=1)
         return torch.cat([maps, extra.unflatten(2, maps.shape[2:])], dim=1)

@@ -3,6 +3,7 @@
 Layers are a network's stages, or a transformer's blocks, counted from 0 or back from -1.
 """
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -47,6 +48,11 @@ def family(net: Any) -> str:
     return "torchvision" if type(net).__module__.startswith("torchvision.models") else "own"
 
 
+def body_of(net: Any) -> Any:
+    """The image encoder in a transformers model, without the task's head; any other network as it is."""
+    return getattr(net.base_model, "vision_model", net.base_model) if family(net) == "transformers" else net
+
+
 def reader_for(net: Any) -> Reader:
     """The reader that suits a network."""
     match family(net):
@@ -63,7 +69,7 @@ def reader_for(net: Any) -> Reader:
 
 def block_count(net: Any) -> int | None:
     """How many blocks a plain vision transformer has; None for a network whose stages differ in resolution."""
-    match family(net):
+    match family(net := body_of(net)):
         case "timm":
             strides = [stage["reduction"] for stage in getattr(net, "feature_info", [])]
             return len(strides) if len(set(strides)) == 1 < len(strides) else None
@@ -103,8 +109,9 @@ def _read_timm(net: Any, x: Tensor, layers: Sequence[int], attend: bool) -> Read
     has_token = getattr(net, "cls_token", None) is not None
     has_token = has_token and "return_prefix_tokens" in inspect.signature(net.forward_intermediates).parameters
     options = {"return_prefix_tokens": True} if has_token else {}
-    with LastAttention(attend and has_token) as last:
-        final, found = net.forward_intermediates(x, indices=wanted, norm=True, output_fmt="NCHW", **options)
+    norm = not type(net).__name__.startswith("Hiera")  # Its norm comes after its pooling.
+    with LastAttention(attend and has_token) as last, _without_reentry(net, attend and has_token):
+        final, found = net.forward_intermediates(x, indices=wanted, norm=norm, output_fmt="NCHW", **options)
     # The last stage's map comes before EfficientNet's closing convolution, which its classifier does see.
     if wanted[-1] == len(net.feature_info) - 1 and isinstance(final, Tensor) and final.ndim == 4:
         found[-1] = _channels_first(net, final)
@@ -115,10 +122,21 @@ def _read_timm(net: Any, x: Tensor, layers: Sequence[int], attend: bool) -> Read
     return Reading(maps, [prefix[:, 0] for _, prefix in found], _on_grid(last.of_first_token(), maps[0]))
 
 
-def _read_transformers(net: Any, x: Tensor, layers: Sequence[int], attend: bool) -> Reading:
-    body = getattr(net.base_model, "vision_model", net.base_model)
+def _without_reentry(net: Any, attending: bool) -> contextlib.AbstractContextManager[Any]:
+    """Reentrant checkpointing runs blocks without a graph, so no gradient would pass through the attention."""
+    if not (attending and getattr(net, "grad_checkpointing", False)):
+        return contextlib.nullcontext()
+    from timm.layers import set_reentrant_ckpt, use_reentrant_ckpt
+
+    stack = contextlib.ExitStack()
+    stack.callback(set_reentrant_ckpt, use_reentrant_ckpt())
+    set_reentrant_ckpt(False)
+    return stack
+
+
+def _read_transformers(body: Any, x: Tensor, layers: Sequence[int], attend: bool) -> Reading:
     with LastAttention(attend) as last:
-        output = body(pixel_values=x, output_hidden_states=True, **_any_size(body))
+        output = body(pixel_values=x, output_hidden_states=True, return_dict=True, **_any_size(body))
     states = _pick((getattr(output, "reshaped_hidden_states", None) or output.hidden_states)[1:], layers)
     if states[0].ndim == 4:
         return Reading(states, [])
@@ -160,7 +178,7 @@ def _read_children(net: Any, x: Tensor, layers: Sequence[int], attend: bool) -> 
             x = step(x)
             channels_last = channels_last and name != "permute"
             current = x.permute(0, 3, 1, 2) if channels_last else x
-            if maps and maps[-1].shape[2:] == current.shape[2:]:
+            if maps and maps[-1].shape[2:] == current.shape[2:] and not getattr(step, "starts_stage", False):
                 maps.pop()
             maps.append(current)
     if family(net) == "torchvision" and type(net).__name__ == "DenseNet":
@@ -172,9 +190,20 @@ def _read_output(net: Any, x: Tensor, layers: Sequence[int], attend: bool) -> Re
     """A module that returns a map, or a list of them."""
     output = net.forward_features(x) if family(net) == "timm" else net(x)
     maps = _pick([output] if isinstance(output, Tensor) else list(output), layers)
+    if family(net) == "timm":
+        maps = [_on_own_grid(map_, x, getattr(net, "num_prefix_tokens", 1)) for map_ in maps]
     if any(not isinstance(map_, Tensor) or map_.ndim != 4 for map_ in maps):
         raise ValueError(f"A backbone must return (B, C, H, W) feature maps, and {type(net).__name__} does not.")
     return Reading([_channels_first(net, map_) for map_ in maps], [])
+
+
+def _on_own_grid(output: Tensor, x: Tensor, most_extra: int) -> Tensor:
+    """``(B, N, C)`` tokens as maps of the input's shape, if there is such a grid for all but the first few."""
+    for stride in range(2, 65) if output.ndim == 3 else ():
+        height, width = x.shape[2] // stride, x.shape[3] // stride
+        if 0 <= output.shape[1] - height * width <= most_extra:
+            return _from_tokens([output], (height, width), None).maps[0]
+    return output
 
 
 def _channels_first(net: Any, maps: Tensor) -> Tensor:

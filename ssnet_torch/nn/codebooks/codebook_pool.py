@@ -2,13 +2,11 @@
 
 from torch import Tensor, nn
 
-from ssnet_torch.functional.codebooks.codes import whole_images
-from ssnet_torch.functional.core.checks import check_maps
-from ssnet_torch.functional.core.local_features import cell_rows
 from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize, standardize
-from ssnet_torch.functional.core.precision import widen, widest_in_training
+from ssnet_torch.functional.core.precision import widest_in_training
 from ssnet_torch.nn.codebooks.encoder import Encoder
 from ssnet_torch.nn.features.pca import PCA
+from ssnet_torch.nn.pool_input import as_rows, relative_weights
 
 
 class CodebookPool(nn.Module):
@@ -20,14 +18,14 @@ class CodebookPool(nn.Module):
         self.reduce = PCA(in_channels, encoder.in_features, trainable=trainable, random_start=True)
         self.encoder = encoder
 
-    def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Unit-length ``(B, F)`` from ``(B, C, H, W)`` maps and an optional ``(B, H, W)`` mask."""
-        check_maps(self, maps, self.in_channels)
-        x, mask = cell_rows(widen(maps), mask)
+    def forward(self, maps: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        """Unit-length ``(B, F)``, from the same inputs as :class:`SecondOrderPool` takes."""
+        rows, mask, weights = as_rows(self, maps, self.in_channels, mask, weights)
         # The signed root is so steep near zero that float32's rounding of the codes would change gradients by a tenth.
-        codes = self._mean_code(standardize(widest_in_training(x, self.parameters()), mask), mask)
-        return l2_normalize(power_normalize(codes.to(x.dtype), self.alpha))
+        x = widest_in_training(rows, [*self.parameters(), *([] if weights is None else [weights])])
+        weights = None if weights is None else relative_weights(x, mask, weights.to(x.dtype))
+        codes = self._mean_code(standardize(x, mask, weights), mask, weights)
+        return l2_normalize(power_normalize(codes.to(rows.dtype), self.alpha))
 
-    def _mean_code(self, x: Tensor, mask: Tensor | None) -> Tensor:
-        x = self.reduce(x, mask)
-        return self.encoder.pool_partitions(x, whole_images(x, mask))[:, 0]
+    def _mean_code(self, x: Tensor, mask: Tensor | None, weights: Tensor | None) -> Tensor:
+        raise NotImplementedError

@@ -4,7 +4,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ssnet_torch.functional.codebooks.codes import Partitions
+from ssnet_torch.functional.codebooks.codes import Partitions, whole_images
 from ssnet_torch.functional.codebooks.fisher import fisher_terms, region_fisher_vectors
 from ssnet_torch.functional.codebooks.mixture import log_densities, posteriors
 from ssnet_torch.nn.codebooks.codebook_pool import CodebookPool
@@ -68,6 +68,8 @@ class FisherPool(CodebookPool):
         torch.Size([2, 4096])
     """
 
+    encoder: FisherVector
+
     def __init__(
         self,
         in_channels: int,
@@ -86,3 +88,8 @@ class FisherPool(CodebookPool):
             random_start=True,
         )
         super().__init__(in_channels, encoder, alpha, trainable)
+
+    def _mean_code(self, x: Tensor, mask: Tensor | None, weights: Tensor | None) -> Tensor:
+        x = self.reduce(x, mask)
+        self.encoder.codebook.observe(x, mask)
+        return region_fisher_vectors(x, *self.encoder._mixture(), whole_images(x, mask), weights)[:, 0]

@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.codebooks.assignment import hard_assign
-from ssnet_torch.functional.codebooks.codes import Partitions, joined_sizes
+from ssnet_torch.functional.codebooks.codes import Partitions, joined_sizes, whole_images
 from ssnet_torch.functional.codebooks.vlad import projected_vlad, region_vlads, soft_shares
 from ssnet_torch.functional.core.masks import count_rows
 from ssnet_torch.nn.codebooks.codebook_pool import CodebookPool
@@ -81,11 +81,11 @@ class VLADPool(CodebookPool):
         encoder = VLAD(min(in_channels, reduce_to), num_codewords, soft=True, trainable=trainable, random_start=True)
         super().__init__(in_channels, encoder, alpha, trainable)
 
-    def _mean_code(self, x: Tensor, mask: Tensor | None) -> Tensor:
+    def _mean_code(self, x: Tensor, mask: Tensor | None, weights: Tensor | None) -> Tensor:
         reduce, book = self.reduce, self.encoder.codebook
         (_, n, c), (k, d) = x.shape, book.centers.shape
         # Fitting needs to see the reduced cells, and many codewords make it cheaper to form them.
-        if reduce.collector or book.collector or k * c * (2 * n + d) > n * d * (c + 2 * k):
-            return super()._mean_code(x, mask)
-        sums = projected_vlad(x, reduce.weight, reduce.mean, book.centers, book.sigma, mask)  # type: ignore[arg-type]
+        if reduce.collector or book.collector or (weights is None and k * c * (2 * n + d) > n * d * (c + 2 * k)):
+            return self.encoder.pool_partitions(reduce(x, mask), whole_images(x, mask))[:, 0]
+        sums = projected_vlad(x, reduce.weight, reduce.mean, book.centers, book.sigma, mask, weights)  # type: ignore[arg-type]
         return sums / count_rows(x, mask)[:, 0]

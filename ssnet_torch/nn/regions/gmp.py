@@ -2,12 +2,10 @@
 
 from torch import Tensor, nn
 
-from ssnet_torch.functional.core.checks import check_maps
-from ssnet_torch.functional.core.local_features import cell_rows
-from ssnet_torch.functional.core.precision import widen
 from ssnet_torch.functional.regions.gmp import gmp_weights
 from ssnet_torch.functional.regions.gmp_ridge import unit_max_pool
 from ssnet_torch.functional.regions.pooling import pool_regions
+from ssnet_torch.nn.pool_input import as_rows
 
 
 class GMPWeights(nn.Module):
@@ -33,7 +31,7 @@ class GMPWeights(nn.Module):
 
 
 class GeneralizedMaxPool(nn.Module):
-    """Pool ``(B, C, H, W)`` maps, under an optional ``(B, H, W)`` mask, to ``(B, C)`` vectors of unit length.
+    """Pool the same inputs as :class:`SecondOrderPool` to ``(B, C)`` vectors of unit length.
 
     Rare features count about as much as frequent ones: see :func:`~ssnet_torch.functional.generalized_max_pool`.
 
@@ -53,9 +51,8 @@ class GeneralizedMaxPool(nn.Module):
         self.in_channels = self.out_features = in_channels
         self.ridge = ridge
 
-    def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
-        check_maps(self, maps, self.in_channels)
-        return unit_max_pool(*cell_rows(widen(maps), mask), ridge=self.ridge)
+    def forward(self, maps: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        return unit_max_pool(*as_rows(self, maps, self.in_channels, mask, weights), ridge=self.ridge)
 
     def extra_repr(self) -> str:
         return f"{self.in_channels}, ridge={self.ridge}"

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ssnet_torch.functional.core.checks import check_maps, check_width
@@ -11,6 +12,7 @@ from ssnet_torch.functional.regions.pooling import regions_at
 from ssnet_torch.functional.regions.rows import grid_blocks
 from ssnet_torch.nn.features.pca import PCA
 from ssnet_torch.nn.features.stages import UnitLength
+from ssnet_torch.nn.pool_input import as_rows
 from ssnet_torch.nn.regions.stages import AppendPosition, PoolRegions, SaliencyFloor, WeightedMean, WeightedMoments
 
 _BLOCK = 2
@@ -73,6 +75,7 @@ class SSNetPool(nn.Module):
     """SSNet as a drop-in for global average pooling: ``(B, C, H, W)`` maps to ``(B, F)`` unit descriptors.
 
     Given superpixel labels it pools over those; otherwise over blocks of 2 x 2 cells, without synchronising a GPU.
+    ``(B, N, C)`` tokens have no positions, so their order does not matter, and without labels each is its own region.
 
     Args:
         in_channels: C.
@@ -104,20 +107,26 @@ class SSNetPool(nn.Module):
         """Pool the maps.
 
         Args:
-            maps: ``(B, C, H, W)``, or ``LocalFeatures`` that have their regions.
-            mask: ``(B, H, W)`` bool, False for padding.
-            labels: ``(B, h, w)`` superpixels of the unpadded images, at any resolution.
+            maps: ``(B, C, H, W)``, ``(B, N, C)`` tokens, or ``LocalFeatures`` that have their regions.
+            mask: ``(B, H, W)`` or ``(B, N)`` bool, False for padding.
+            labels: ``(B, h, w)`` superpixels of the unpadded images, at any resolution; for tokens, ``(B, N)``.
             saliency: ``(B, R)`` non-negative scores of those superpixels.
         """
         if isinstance(maps, LocalFeatures):
             return self.pool(self._reduced(maps))
-        check_maps(self, maps, self.in_channels)
         if labels is None and saliency is not None:
             raise ValueError("saliency scores superpixels, so it needs their labels.")
-        features = self._reduced(flatten_maps(maps, mask))
-        if labels is None:
-            return self.pool(features, grid_blocks(features.mask.unflatten(1, maps.shape[2:]), _BLOCK))
-        features.region = regions_at(labels, features.xy)
+        if maps.ndim == 3:
+            features = self._reduced(_unplaced(*as_rows(self, maps, self.in_channels, mask)[:2], labels))
+            if labels is None:
+                singly = torch.arange(maps.shape[1], device=maps.device).expand_as(features.mask)
+                return self.pool(features, singly[..., None])
+        else:
+            check_maps(self, maps, self.in_channels)
+            features = self._reduced(flatten_maps(maps, mask))
+            if labels is None:
+                return self.pool(features, grid_blocks(features.mask.unflatten(1, maps.shape[2:]), _BLOCK))
+            features.region = regions_at(labels, features.xy)
         if saliency is None:
             return self.pool(features)
         if saliency.ndim != 2 or saliency.shape[0] != maps.shape[0]:
@@ -125,8 +134,17 @@ class SSNetPool(nn.Module):
                 f"Expected saliency of shape ({maps.shape[0]}, R), a score for each label, got {tuple(saliency.shape)}."
             )
         saliency = widen(saliency) + 1e-12
-        features.weight = (saliency / saliency.amax(1, keepdim=True)).gather(1, features.region)
+        features.weight = (saliency / saliency.amax(1, keepdim=True)).gather(1, features.region)  # type: ignore[arg-type]
         return self.pool(features, saliency.shape[1])
 
     def _reduced(self, features: LocalFeatures) -> LocalFeatures:
         return features if self.reduce is None else features.replace(values=self.reduce(features.values, features.mask))
+
+
+def _unplaced(tokens: Tensor, mask: Tensor | None, labels: Tensor | None) -> LocalFeatures:
+    """Tokens as local features that all lie at the image's centre."""
+    if labels is not None and labels.shape != tokens.shape[:2]:
+        raise ValueError(f"Expected labels of shape {tuple(tokens.shape[:2])}, got {tuple(labels.shape)}.")
+    xy = tokens.new_full((*tokens.shape[:2], 2), 0.5)
+    mask = torch.ones_like(xy[..., 0], dtype=torch.bool) if mask is None else mask
+    return LocalFeatures(values=tokens, xy=xy, mask=mask, region=None if labels is None else labels.long())

@@ -95,6 +95,7 @@ class Superpixels(nn.Module):
     @torch.no_grad()
     def forward(self, images: Images) -> tuple[Tensor, Tensor]:
         images = resize(images, (self.size, self.size))
+        images = images if images.shape[1] in (1, 3) else images.mean(1, keepdim=True)  # Other bands are no colours.
         # A model checks its images' range where they enter, so a GPU need not be waited for again.
         labels = self._grid(images) if self.slic is None else self.slic(images, trusted=not images.is_cpu)
         if self.saliency is None:

@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ssnet_torch.functional.core.checks import check_maps, check_width
-from ssnet_torch.functional.core.local_features import cell_rows
+from ssnet_torch.functional.core.checks import check_width
 from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize
+from ssnet_torch.functional.regions.rows import weigh_outer_products
 from ssnet_torch.functional.second_order.matrix import matrix_log, matrix_sqrt
 from ssnet_torch.functional.second_order.pooling import (
     second_order_log1p,
@@ -17,6 +17,7 @@ from ssnet_torch.functional.second_order.pooling import (
 )
 from ssnet_torch.functional.second_order.symmetric import upper
 from ssnet_torch.nn.features.pca import PCA
+from ssnet_torch.nn.pool_input import as_rows, relative_weights
 from ssnet_torch.nn.second_order.descriptors import Sketch
 
 
@@ -116,6 +117,9 @@ class SecondOrder(nn.Module):
 class SecondOrderPool(nn.Module):
     """A drop-in for global average pooling: ``(B, C, H, W)`` maps to ``(B, F)`` unit descriptors.
 
+    It also takes ``(B, N, C)`` tokens and ``(B, C, T, H, W)`` video. A bool ``mask`` and ``weights`` have the input's
+    shape without C. A weight of 2 equals the cell given twice, which changes no maximum.
+
     Args:
         in_channels: C.
         reduce_to: D, the width that a trainable projection narrows the channels to first; None keeps them all.
@@ -145,7 +149,9 @@ class SecondOrderPool(nn.Module):
         self.pool = SecondOrder(width, mode, out_features=out_features, **settings)
         self.in_channels, self.out_features = in_channels, self.pool.out_features
 
-    def forward(self, maps: Tensor, mask: Tensor | None = None) -> Tensor:
-        check_maps(self, maps, self.in_channels)
-        x, mask = cell_rows(maps, mask)
-        return self.pool(x if self.reduce is None else self.reduce(x, mask), mask)
+    def forward(self, maps: Tensor, mask: Tensor | None = None, weights: Tensor | None = None) -> Tensor:
+        x, mask, weights = as_rows(self, maps, self.in_channels, mask, weights)
+        x = x if self.reduce is None else self.reduce(x, mask)
+        if weights is not None and self.pool.mode != "max":
+            x = weigh_outer_products(x, relative_weights(x, mask, weights))
+        return self.pool(x, mask)

@@ -6,7 +6,7 @@ import torch
 from torch.testing import assert_close
 
 from ssnet_torch.nn import Backbone, LayerFeatures
-from tests.nn.networks import SIDE, network, transformers_network
+from tests.nn.networks import NETWORKS, SIDE, network, transformers_network
 
 TINY = {"img_size": SIDE, "patch_size": 16, "embed_dim": 16, "depth": 2, "num_heads": 2}
 TIMM = ["vit_tiny_patch16_224", "vit_small_patch14_reg4_dinov2", "eva02_tiny_patch14_224", "beit_base_patch16_224"]
@@ -75,9 +75,34 @@ def test_hugging_faces_resnet(x, device):
 
 def test_without_a_class_token_the_saliency_is_each_cells_energy(x, device):
     net = network("timm-vit-averaged").to(device)
-    net.norm.weight.data.uniform_(0, 2)
     backbone = Backbone(net, attention=True)
     (cells,) = LayerFeatures(backbone, saliency=True)(x.sigmoid())
     energy = net.forward_features(backbone.normalize(x.sigmoid()))[:, 1:].square().sum(2)
     assert cells.token is None
     assert_close(cells.weight, energy / energy.amax(1, keepdim=True))
+
+
+def test_swin_with_features_only(x, device):
+    net = NETWORKS["timm-swin"][0](features_only=True, out_indices=(0, 1, 2)).to(device).eval()
+    backbone = Backbone(net, (0, -1))
+    assert backbone.channels == [8, 32]
+    assert_close(backbone(x), [maps.permute(0, 3, 1, 2) for maps in net(x)[::2]])
+
+
+def test_hiera(x, device):
+    net = timm.create_model("hiera_tiny_224", img_size=(SIDE, SIDE), embed_dim=4, stages=(1, 1, 1, 1)).to(device).eval()
+    (maps,) = Backbone(net)(x)
+    assert maps.shape == (2, 32, 2, 2)
+    assert_close(maps.mean((2, 3)), net.forward_features(x).mean(1))
+
+
+@pytest.mark.parametrize("name", ["coat_lite_tiny", "coat_tiny"])
+def test_coat(name, x, device):
+    net = timm.create_model(name, img_size=SIDE, embed_dims=[8] * 4, serial_depths=[1] * 4).to(device).eval()
+    tokens = net.forward_features(x)
+    assert_close(Backbone(net)(x)[0].flatten(2).mT, (tokens if "lite" in name else tokens[-1])[:, 1:])
+
+
+def test_a_network_that_cannot_be_read_says_what_it_needs():
+    with pytest.raises(ValueError, match=r"out of Linear .* returns \(B, C, H, W\) maps"):
+        Backbone(torch.nn.Linear(5, 5))
