@@ -5,6 +5,7 @@ import pytest
 import timm
 import torch
 import torch.nn.functional as F
+from timm.optim import create_optimizer_v2
 from torch.testing import assert_close
 
 from ssnet_torch import create_model, fit, load, nn, replace_head, save
@@ -203,7 +204,7 @@ def test_a_network_for_grey_images(pool, x, device):
 def test_timms_optimiser_makes_the_originals_groups(name):
     def rates(model):
         names = {parameter: key.removeprefix("backbone.net.") for key, parameter in model.named_parameters()}
-        groups = timm.optim.create_optimizer_v2(model, "adamw", weight_decay=0.1, layer_decay=0.5).param_groups
+        groups = create_optimizer_v2(model, "adamw", weight_decay=0.1, layer_decay=0.5).param_groups
         return {names[p]: (group["lr_scale"], group["weight_decay"]) for group in groups for p in group["params"]}
 
     net = network(name)
