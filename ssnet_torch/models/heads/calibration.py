@@ -38,7 +38,7 @@ class Solution:
             weights = loss_weights(labels[self.rows], class_sizes(labels, groups))
         scale, shift, _ = calibrate(self.held_out, labels[self.rows], weights)
         shift = shift.to(self.weight)
-        held_out = self.held_out.to(self.weight) * scale + shift
+        held_out = self.held_out.to(self.weight, copy=True).mul_(scale).add_(shift)
         return Solution(self.weight * scale, self.bias * scale + shift, held_out, self.rows)
 
 

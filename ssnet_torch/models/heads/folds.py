@@ -4,8 +4,6 @@ import torch
 from torch import Tensor
 
 FOLDS = 4
-# A sample takes this many images of a class at a time, so that among many classes an image still has classmates.
-_RUN = 8
 
 
 def first_copies(groups: Tensor) -> Tensor:
@@ -20,15 +18,18 @@ def deal_folds(labels: Tensor, groups: Tensor) -> Tensor:
     return (classes.argsort(stable=True).argsort() % FOLDS)[groups]
 
 
-def balanced_sample(labels: Tensor, groups: Tensor, size: int) -> Tensor:
-    """At most ``size`` rows, in rising order: one of a group, and of single-label classes about equally many."""
+def balanced_sample(labels: Tensor, groups: Tensor, size: int, run: int = 1) -> Tensor:
+    """At most ``size`` rows, in rising order: one of a group, and of single-label classes about equally many.
+
+    Each class in turn gives ``run`` images.
+    """
     generator = torch.Generator().manual_seed(0)
     rows = first_copies(groups)
     rows = rows[torch.randperm(len(rows), generator=generator)]
     if labels.ndim == 1:
         classes, order = torch.randperm(int(labels.max()) + 1, generator=generator)[labels[rows]].sort(stable=True)
         place_in_class = torch.arange(len(rows)) - torch.searchsorted(classes, classes)
-        rows = rows[order][(place_in_class // _RUN).argsort(stable=True)]
+        rows = rows[order][(place_in_class // run).argsort(stable=True)]
     return rows[:size].sort().values
 
 

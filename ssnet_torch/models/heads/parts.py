@@ -9,12 +9,13 @@ from torch import Tensor
 
 from ssnet_torch.models.heads.calibration import Solution, log_loss, minimize, spread
 from ssnet_torch.models.heads.folds import FOLDS, balanced_sample, deal_folds, loss_weights
-from ssnet_torch.models.heads.ridge import factor_gram, read_out
+from ssnet_torch.models.heads.held_out import read_out
 from ssnet_torch.models.heads.scaled import Scaled
 from ssnet_torch.models.heads.spool import Spool
+from ssnet_torch.models.heads.systems import factor_gram
 
 # The penalty is relative to the descriptors' total variance. It starts here, and stays within a factor of e**5.
-_PENALTY = 0.1
+_PENALTY = 0.3
 # The pull towards the prior weights, in units of log loss.
 _PULL = 3.0
 # With this many held-out images, the prior is halfway from the anchor alone to even weights.
@@ -48,7 +49,9 @@ class PartWeights:
     ) -> None:
         self.x, self.groups, self.widths = x, groups, torch.tensor(parts)
         # The work grows as the cube of the sample, so this keeps it in proportion to the number of images.
-        self.rows = balanced_sample(labels, groups, min(1500, math.ceil((500**2 * len(x)) ** (1 / 3))))
+        size = min(1500, math.ceil((500**2 * len(x)) ** (1 / 3)))
+        # Among many classes, runs ensure that an image has classmates in the sample.
+        self.rows = balanced_sample(labels, groups, size, run=8)
         sample = x[self.rows].to(device, torch.promote_types(x.dtype, torch.float32))
         self.centre = sample.mean(0)
         grams = torch.stack([part @ part.T for part in sample.sub_(self.centre).split(list(parts), dim=1)]).double()
@@ -110,7 +113,7 @@ class PartWeights:
                 fit = log_loss(scores / spread(scores), classes, weights, values[1].to(grams.device))
             else:
                 fit = evidence * ((scores - labels.to(scores)).square().mean() + 1e-9).log()
-            return fit.cpu() + _PULL * log_weights.exp() @ (log_weights - prior) + values[0].square() / 2
+            return fit.cpu() + _PULL * log_weights.exp() @ (log_weights - prior) + values[0].square() / 8
 
         log_weights, penalty = mixture(minimize(loss, 2 + len(prior), _STEPS, tolerance=0.01))
         kept = log_weights.exp() * (log_weights > log_weights.max() + math.log(_NEGLIGIBLE))

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 from sklearn.linear_model import Ridge
 
-from ssnet_torch.models.heads import ridge, scaled
+from ssnet_torch.models.heads import held_out, ridge, scaled
 from ssnet_torch.models.heads.scaled import Scaled
 from tests.models.heads.blobs import blobs
 
@@ -95,11 +95,28 @@ def test_projection_loses_nothing_where_the_sample_spans_the_descriptors(monkeyp
         assert 0 < (getattr(projected, name).cpu() - getattr(exact, name)).norm() < 0.02 * getattr(exact, name).norm()
 
 
+def test_class_differences_outside_the_projection_still_count(monkeypatch, device):
+    x, labels = blobs(1600, 200, noise=6)
+    exact = solve(x[:600], labels[:600])
+    monkeypatch.setattr(ridge, "MAX_ROWS", 50)
+    monkeypatch.setattr(ridge, "MAX_WIDTH", 10)
+    monkeypatch.setattr(scaled, "BLOCK_VALUES", 2**20)
+    twice = torch.arange(600).repeat(2)
+    projected = solve(x[twice], labels[twice], twice, device)
+    best, got = (
+        float(((x[600:] @ head.weight.cpu().T + head.bias.cpu()).argmax(1) == labels[600:]).double().mean())
+        for head in (exact, projected)
+    )
+    assert got > best - 0.02 > 0.75
+    # The images that span the projection have nothing outside it, so their held-out scores are poorer.
+    assert got - 0.06 < (projected.held_out.cpu().argmax(1) == labels[twice]).double().mean() < got + 0.02
+
+
 def test_scores_that_would_not_fit_in_memory_are_kept_for_a_sample(monkeypatch):
     x, labels = blobs(60, 5)
     targets = F.one_hot(labels).double()
     whole = solve(x, targets)
-    monkeypatch.setattr(ridge, "_SCORED_VALUES", 30)
+    monkeypatch.setattr(held_out, "_SCORED_VALUES", 30)
     part = solve(x, targets)
     assert len(part.rows) == 10
     torch.testing.assert_close(part.held_out, whole.held_out[part.rows])

@@ -136,7 +136,7 @@ def test_with_one_image_a_class_only_the_anchor_counts(anchor):
 
 def test_choosing_among_many_parts_does_not_lift_random_labels_above_chance():
     labels = torch.arange(60) % 2
-    runs = [solve_head(LinearHead(400, 2), torch.randn(60, 400), labels, parts=[10] * 40) for _ in range(4)]
+    runs = [solve_head(LinearHead(400, 2), torch.randn(60, 400), labels, parts=[10] * 40) for _ in range(8)]
     assert np.mean([accuracy(solved.logits, labels) for solved in runs]) < 0.57
 
 
@@ -151,14 +151,15 @@ def test_copies_are_held_out_together(solver):
 
 @pytest.mark.parametrize("sizes", [(200, 5, 2), (150, 6, 3)])
 def test_rare_classes_are_recalled_as_well_as_by_balanced_logistic_regression(sizes):
-    x, labels = blobs(1200, 300, noise=3.5)
-    train = torch.cat([3 * torch.arange(size) + k for k, size in enumerate(sizes)])
-    head = LinearHead(300, 3).double()
-    solve_head(head, x[train], labels[train])
-    right = head(x[600:]).argmax(1) == labels[600:]
-    baseline = LogisticRegression(class_weight="balanced").fit(x[train] - 5, labels[train])
-    assert right.double().mean() > baseline.score(x[600:] - 5, labels[600:])
-    assert right.view(-1, 3).double().mean(0).min() > 0.7
+    train, recalls, baselines = torch.cat([3 * torch.arange(size) + k for k, size in enumerate(sizes)]), [], []
+    for _ in range(6):
+        (x, labels), head = blobs(900, 300, noise=3.5), LinearHead(300, 3).double()
+        solve_head(head, x[train], labels[train])
+        recalls.append((head(x[600:]).argmax(1) == labels[600:]).view(-1, 3).double().mean(0).numpy())
+        baseline = LogisticRegression(class_weight="balanced").fit(x[train] - 5, labels[train])
+        baselines.append(baseline.score(x[600:] - 5, labels[600:]))
+    assert np.mean(recalls) > np.mean(baselines)
+    assert np.mean(recalls, axis=0).min() > 0.7
 
 
 def test_soft_labels_are_single_labels():
