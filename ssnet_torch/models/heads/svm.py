@@ -42,7 +42,7 @@ def solve_svm(gram_without: Callable[[int | None], Tensor], labels: Tensor, grou
     best = int(np.argmin([calibrate(torch.from_numpy(scores), labels, weights)[2] for scores in held_out]))
     kernel = gram_without(None).cpu().double().numpy()
     weight, bias = _machines(kernel, positive, _COSTS[best] / _variance(kernel))
-    return Solution(*map(torch.from_numpy, (weight, bias, held_out[best])), torch.arange(len(kernel)))
+    return Solution(torch.tensor(weight), torch.tensor(bias), torch.tensor(held_out[best]), torch.arange(len(kernel)))
 
 
 def _variance(kernel: np.ndarray) -> float:
