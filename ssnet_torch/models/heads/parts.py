@@ -20,8 +20,8 @@ _PENALTY = 0.3
 _PULL = 3.0
 # With this many held-out images, the prior is halfway from the anchor alone to even weights.
 _HALFWAY = 30
-# A part with less than this share of the largest weight is dropped.
-_NEGLIGIBLE = 0.05
+# A part may be dropped if it has under this share of the largest weight, and all such drops cost under this log loss.
+_SMALL, _HARMLESS = 0.05, 1.0
 _STEPS = 12
 
 
@@ -106,18 +106,27 @@ class PartWeights:
         def mixture(values: Tensor) -> tuple[Tensor, Tensor]:
             return (prior + values[2:]).log_softmax(0), _PENALTY * (5 * torch.tanh(values[0] / 5)).exp()
 
-        def loss(values: Tensor) -> Tensor:
-            log_weights, penalty = mixture(values)
-            scores = _leave_one_out(grams, labels, log_weights.exp(), penalty.to(grams.device))
+        def misfit(shares: Tensor, penalty: Tensor, log_scale: Tensor) -> Tensor:
+            scores = _leave_one_out(grams, labels, shares, penalty.to(grams.device))
             if labels.ndim == 1:
-                fit = log_loss(scores / spread(scores), classes, weights, values[1].to(grams.device))
-            else:
-                fit = evidence * ((scores - labels.to(scores)).square().mean() + 1e-9).log()
-            return fit.cpu() + _PULL * log_weights.exp() @ (log_weights - prior) + values[0].square() / 8
+                return log_loss(scores / spread(scores), classes, weights, log_scale.to(grams.device)).cpu()
+            return evidence * ((scores - labels.to(scores)).square().mean() + 1e-9).log().cpu()
 
-        log_weights, penalty = mixture(minimize(loss, 2 + len(prior), _STEPS, tolerance=0.01))
-        kept = log_weights.exp() * (log_weights > log_weights.max() + math.log(_NEGLIGIBLE))
-        return Mixture(kept / kept.sum(), float(penalty))
+        def loss(values: Tensor) -> Tensor:
+            log_shares, penalty = mixture(values)
+            pull = _PULL * log_shares.exp() @ (log_shares - prior) + values[0].square() / 8
+            return misfit(log_shares.exp(), penalty, values[1]) + pull
+
+        values = minimize(loss, 2 + len(prior), _STEPS, tolerance=0.01)
+        log_shares, penalty = mixture(values)
+        shares = log_shares.exp()
+        # Under a small penalty, a part with a small weight can still decide many images.
+        allowed = misfit(shares, penalty, values[1]) + _HARMLESS
+        for part in shares.argsort()[: int((shares < _SMALL * shares.max()).sum())]:
+            fewer = shares.index_fill(0, part, 0)
+            if misfit(fewer, penalty, values[1]) <= allowed:
+                shares = fewer
+        return Mixture(shares / shares.sum(), float(penalty / shares.sum()))
 
 
 def _leave_one_out(grams: Tensor, labels: Tensor, weights: Tensor, penalty: float | Tensor) -> Tensor:
