@@ -34,7 +34,8 @@ def main(argv: Sequence[str]) -> None:
         module.on_load_checkpoint(checkpoint)
         data.load_state_dict(checkpoint.pop("ImageDataModule", {}))
         del checkpoint
-    if rank_zero_only.rank == 0:  # Mistakes show before other ranks are started, and those need not read the images.
+    # Mistakes show before other ranks are started, and those need not read the images.
+    if rank_zero_only.rank == 0:  # type: ignore[attr-defined]
         data.setup("fit")
         module.build(len(data.classes))
     with contextlib.ExitStack() as stack:
@@ -136,5 +137,6 @@ def _report(cli: TrainingCLI, scores: dict[str, float], folder: Path) -> list[st
     if title is None:
         return ["No images were held out to score the fine-tuned model: --data.val_fraction 0.1 would do that."]
     if module.last_scored and not data.multilabel:
-        plots.confusion(*module.last_scored, data.classes, title).write(folder / "confusion.png")
+        logits, labels = module.last_scored
+        plots.confusion(logits, labels, data.classes, title).write(folder / "confusion.png")
     return [*describe_scores(scores), *remarks]

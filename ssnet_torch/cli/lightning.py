@@ -192,10 +192,12 @@ class TrainingCLI(LightningCLI):
             raise ValueError(f"The strategy {config['strategy']} is for Python code: give the commands ddp.")
         # A run's own callbacks are for training. Those that average weights would change the ones being tested.
         own = [c for c in _listed(config["callbacks"]) if self.command == "fit" or isinstance(c, ProgressBar)]
-        announce = LambdaCallback(
-            setup=lambda t, _, stage: stage != self.command or print_device(t.strategy.root_device)
-        )
-        callbacks = [announce, *own, *callbacks]
+
+        def announce(trainer: Trainer, _: Any, stage: str) -> None:
+            if stage == self.command:
+                print_device(trainer.strategy.root_device)
+
+        callbacks = [LambdaCallback(setup=announce), *own, *callbacks]
         defaults["enable_progress_bar"] = sys.stderr.isatty() or any(isinstance(c, ProgressBar) for c in own)
         defaults["enable_checkpointing"] = any(isinstance(callback, Checkpoint) for callback in callbacks)
         options = {name: value for name, value in defaults.items() if config[name] is None}

@@ -115,4 +115,5 @@ class StopOnSigterm(Callback):
             trainer.save_checkpoint(last := self.folder / "last.ckpt", weights_only=False)
             resume = shlex.join(["ssnet", "fit", "--ckpt_path", str(last)])
             trainer.print(f"Stopped at step {trainer.global_step}. Resume with: {resume}", file=sys.stderr)
-            raise SystemExit(128 + signal.SIGTERM)
+            # Lightning kills the first process of a node if one that it started fails, which would hide the status.
+            raise SystemExit(0 if trainer.local_rank else 128 + signal.SIGTERM)

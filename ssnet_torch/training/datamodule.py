@@ -179,7 +179,8 @@ class ImageDataModule(pl.LightningDataModule):
             "options": plain_settings(self._split_options),
         }
         if self._sampler and self.trainer:
-            loop, epoch, ended = self.trainer.fit_loop, self._sampler.epoch, self.trainer.is_last_batch
+            loop: Any = self.trainer.fit_loop
+            epoch, ended = self._sampler.epoch, self.trainer.is_last_batch
             within = not ended and loop.epoch_progress.current.processed == epoch
             state |= {"epoch": epoch + ended, "batches": loop.epoch_loop.batch_progress.current.processed * within}
         return state

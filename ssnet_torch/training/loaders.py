@@ -19,7 +19,7 @@ def training_batches(trainer: Trainer) -> Iterable[Any]:
     trainer.fit_loop._combined_loader = None
     if batches is None:
         raise ValueError("There are no training batches to fit to: limit_train_batches must not be 0.")
-    if isinstance(batches, Sized) and not _is_stream(batches):
+    if not _is_stream(batches):
         return batches
     if trainer.max_steps > 0:
         limit = min(limit, trainer.max_steps * trainer.accumulate_grad_batches)
@@ -39,7 +39,7 @@ def training_steps(trainer: Trainer) -> int:
 
 def _is_stream(loader: Any) -> bool:
     """A DataLoader has ``__len__`` even when its dataset has none."""
-    return not isinstance(getattr(loader, "dataset", loader), Sized)
+    return not (isinstance(loader, Sized) and isinstance(getattr(loader, "dataset", loader), Sized))
 
 
 @dataclasses.dataclass

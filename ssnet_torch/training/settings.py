@@ -15,7 +15,7 @@ def run_seed(own: int | None) -> int:
 
 def check_agrees(options: Mapping[str, Any], blueprint: dict[str, Any]) -> None:
     """Refuse a recipe, a backbone or settings that contradict a saved model's. What was not given cannot."""
-    given = {name: options[name] for name in ("recipe", "backbone", "settings") if name in blueprint}
+    given: dict[str, Any] = {name: options[name] for name in ("recipe", "backbone", "settings") if name in blueprint}
     if changed := "; ".join(_differences(given, blueprint)):
         raise ValueError(f"The model differs from the checkpoint's: {changed}. Leave that out, or start a new run.")
 

@@ -89,7 +89,7 @@ def test_the_images_are_checked_by_one_rank(run):
 
 
 def test_a_signal_to_one_rank_stops_both_with_a_whole_checkpoint(run):
-    assert [results["signalled"] for results in run[2]] == [143, 143]
+    assert [results["signalled"] for results in run[2]] == [143, 0]
     assert torch.load(run[1] / "signalled" / "last.ckpt")["global_step"] == 1
 
 
