@@ -26,10 +26,12 @@ def found_in_review(labels: dict[str, str], seed: int, folder: Path) -> tuple[in
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="a folder of class folders, of which 20 images each are used")
-    rng, folders = random.Random(0), sorted(p for p in parser.parse_args().data.resolve().iterdir() if p.is_dir())
+    parser.add_argument("--draws", type=int, default=1, help="how many times to change labels and fit")
+    args = parser.parse_args()
+    rng, folders = random.Random(0), sorted(path for path in args.data.resolve().iterdir() if path.is_dir())
     labels = {str(path): folder.name for folder in folders for path in rng.sample(sorted(folder.iterdir()), 20)}
     with tempfile.TemporaryDirectory() as folder:
-        counts = [found_in_review(labels, seed, Path(folder)) for seed in range(3)]
+        counts = [found_in_review(labels, seed, Path(folder)) for seed in range(args.draws)]
     print("Changed labels in the first tenth of the review:", ", ".join(f"{found} of {n}" for found, n in counts))
 
 

@@ -1,9 +1,12 @@
 """The parts of a model that stay as they are while the rest is trained."""
 
+from pytorch_lightning import Trainer
+from pytorch_lightning.strategies import DDPStrategy
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ssnet_torch.nn.backbones.backbone import Backbone
+from ssnet_torch.nn.parts import Branches
 
 
 class Freezer:
@@ -35,6 +38,13 @@ class Freezer:
         """Freeze the backbone for a step. DDP would never average a parameter that it first saw without gradients."""
         for backbone in self.backbones:
             backbone.zero_grad()
+
+
+def allow_unused_layers(trainer: Trainer, model: nn.Module) -> None:
+    """Where the head has dropped parts, the backbone's last layers may get no gradients, and DDP has to be told."""
+    dropped = any(isinstance(part, Branches) and part.kept_widths != part.widths for part in model.modules())
+    if dropped and isinstance(trainer.strategy, DDPStrategy):
+        trainer.strategy._ddp_kwargs["find_unused_parameters"] = True
 
 
 def _is_frozen(part: nn.Module) -> bool:

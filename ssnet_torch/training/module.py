@@ -22,7 +22,7 @@ from ssnet_torch.nn.fittable import Fittable
 from ssnet_torch.runtime.modes import uncompiled
 from ssnet_torch.training.averaging import restart_averages
 from ssnet_torch.training.datamodule import ImageDataModule
-from ssnet_torch.training.freezing import Freezer
+from ssnet_torch.training.freezing import Freezer, allow_unused_layers
 from ssnet_torch.training.frozen import validate_and_save, without_training
 from ssnet_torch.training.loaders import training_batches, training_steps
 from ssnet_torch.training.losses import ClassWeights, are_multilabel, dropping_out, training_loss, weights_of
@@ -169,6 +169,7 @@ class ClassifierModule(pl.LightningModule):
                 self._data.use_classes(self._labelling.classes, self._labelling.multilabel)
         if stage == "fit":
             self.model.train(self.finetune)
+            allow_unused_layers(self.trainer, self.model)
         return self
 
     def _solve(self) -> None:
