@@ -3,7 +3,6 @@
 The alternatives are handed grey images and keep their own layouts. Ours also finds the grey, angles and colours.
 """
 
-from collections.abc import Iterator
 
 import skimage.data
 import torch
@@ -19,14 +18,16 @@ from tests.reference.vlfeat_sift import LIBRARY, VLFeatSIFT
 STEP = 4
 
 
-def _case(images: torch.Tensor, bin_size: int) -> Case:
+def case(device: torch.device, large: bool) -> Case:
+    photos = [torch.tensor(photo()).permute(2, 0, 1) for photo in (skimage.data.coffee, skimage.data.chelsea)]
+    images, bin_size = resize(photos * 4 if large else photos[:1], (240, 320)).contiguous().to(device), 4
     grey, (height, width) = rgb_to_grayscale(images), images.shape[2:]
     kornia = DenseSIFTDescriptor(spatial_bin_size=bin_size, stride=STEP, padding=0, rootsift=False)
     kornia.to(images.device).requires_grad_(False)
     alternatives = {"kornia": lambda: kornia(grey)}
     if LIBRARY and images.is_cpu:
         filters = [VLFeatSIFT(height, width, STEP, bin_size) for _ in grey]
-        alternatives["VLFeat, flat window"] = lambda: [f(x[0].numpy())[0] for f, x in zip(filters, grey, strict=True)]
+        alternatives["VLFeat"] = lambda: [f(x[0].numpy())[0] for f, x in zip(filters, grey, strict=True)]
 
     def agree(ours: torch.Tensor, theirs: torch.Tensor | list) -> None:
         if isinstance(theirs, list):
@@ -38,16 +39,5 @@ def _case(images: torch.Tensor, bin_size: int) -> Case:
             least = 0.85
         assert (ours * theirs).sum(-1).mean() > least
 
-    name = f"Dense SIFT, B={len(images)}, {width} x {height}, step {STEP}, bin {bin_size}"
-    return Case(
-        name, lambda: dense_sift(images, STEP, bin_size).values, alternatives, agree, goal=5 if images.is_cpu else 3
-    )
-
-
-def cases(device: torch.device) -> Iterator[Case]:
-    photos = [torch.tensor(photo()).permute(2, 0, 1) for photo in (skimage.data.coffee, skimage.data.chelsea)]
-    images = resize(photos * 4, (240, 320)).contiguous().to(device)
-    yield _case(images[:1], 4)
-    yield _case(images, 4)
-    yield _case(images, 8)
-    yield _case(resize(photos * 2, (333, 517)).contiguous().to(device), 6)
+    work = f"Dense SIFT, B={len(images)}, {width} x {height}, step {STEP}, bin {bin_size}"
+    return Case(work, lambda: dense_sift(images, STEP, bin_size).values, alternatives, agree)

@@ -40,26 +40,21 @@ def _superpixel_like(batch, side, per_side):
     return xy.contiguous(), torch.cdist(xy, centres).argmin(2)
 
 
-def _run(weigh, codes, xy, region, num_regions, backward):
-    codes = codes.detach().requires_grad_(backward)
+def _run(weigh, codes, xy, region, num_regions):
+    codes = codes.detach().requires_grad_()
     weights = weigh(codes, xy, region, num_regions)
-    return (weights.detach(), *torch.autograd.grad(weights.sum(), codes)) if backward else weights
+    return weights.detach(), *torch.autograd.grad(weights.sum(), codes)
 
 
-def cases(device):
+def case(device: torch.device, large: bool) -> Case:
+    batch, side, channels, per_side = (4, 70, 512, 10) if large else (32, 14, 256, 5)
+    xy, region = (x.to(device) for x in _superpixel_like(batch, side, per_side))
+    codes = torch.nn.functional.normalize(torch.randn(batch, side**2, channels, device=device), dim=2)
     contenders = {
         "ours": functools.partial(gmp_weights, lambda1=LAMBDA1, lambda2=LAMBDA2),
-        "padded solve": functools.partial(_padded, solve_blocks=_solve_blocks),
-        "padded solve, compiled": functools.partial(_padded, solve_blocks=torch.compile(_solve_blocks, dynamic=True)),
+        "a padded solve": functools.partial(_padded, solve_blocks=_solve_blocks),
+        "a compiled padded solve": functools.partial(_padded, solve_blocks=torch.compile(_solve_blocks, dynamic=True)),
     }
-    agree = functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5)
-    for batch, side, channels, per_side in [(32, 14, 256, 5), (5, 23, 131, 7), (4, 70, 512, 10)]:
-        xy, region = (x.to(device) for x in _superpixel_like(batch, side, per_side))
-        codes = torch.nn.functional.normalize(torch.randn(batch, side**2, channels, device=device), dim=2)
-        for backward in (False, True):
-            work = {
-                name: functools.partial(_run, weigh, codes, xy, region, per_side**2, backward)
-                for name, weigh in contenders.items()
-            }
-            name = f"GMP weights{', with backward' * backward}, B={batch} N={side**2} C={channels} R={per_side**2}"
-            yield Case(name, work.pop("ours"), work, agree)
+    runs = {name: functools.partial(_run, weigh, codes, xy, region, per_side**2) for name, weigh in contenders.items()}
+    work = f"GMP weights, forward and backward, B={batch} N={side**2} C={channels} R={per_side**2}"
+    return Case(work, runs.pop("ours"), runs, functools.partial(torch.testing.assert_close, rtol=1e-4, atol=1e-5))

@@ -1,14 +1,12 @@
-"""Exact search of descriptors on disk or on the device, against flat searches that hold them all in memory."""
+"""Exact search of descriptors, against flat searches that do not check near ties."""
 
 import functools
-import tempfile
-from pathlib import Path
+import importlib.util
 
 import torch
 
 from benchmarks.timing import Case
 from ssnet_torch.retrieval.search import exact_search
-from ssnet_torch.retrieval.store import Rows
 
 TOP = 10
 
@@ -45,26 +43,17 @@ def _agree(ours, theirs):
     assert (ours[1].cpu() == theirs[1].cpu()).float().mean() > 0.99
 
 
-def _cases(size, width, searches, device):
+def case(device: torch.device, large: bool) -> Case:
+    count, size, width = (100, 500_000, 512) if large else (1, 30_000, 512)
     descriptors = torch.randn(size, width)
     descriptors /= torch.linalg.vector_norm(descriptors, dim=1, keepdim=True)
-    resident = descriptors.to(device)
-    others = {"faiss-cpu IndexFlatL2": _faiss(descriptors), "one product": _brute_force(resident)}
-    with tempfile.TemporaryDirectory() as folder:
-        rows = Rows(Path(folder, "descriptors"), (size, width))
-        descriptors.numpy().tofile(rows.path)
-        for count, on_disk in searches:
-            queries = torch.nn.functional.normalize(torch.randn(count, width, device=device))
-            yield Case(
-                f"Search, {count} x {size:,} x {width}, {'on disk' if on_disk else 'in memory'}",
-                functools.partial(exact_search, queries, rows if on_disk else resident, TOP),
-                {name: lambda search=search, queries=queries: search(queries) for name, search in others.items()},
-                _agree,
-            )
-
-
-def cases(device):
-    # A GPU would only wait for the disk.
-    on_disk = device.type == "cpu"
-    yield from _cases(1_000_000, 512, [(100, on_disk), (1, True), (1, False)], device)
-    yield from _cases(30_011, 1001, [(7, on_disk)], device)
+    resident, queries = descriptors.to(device), torch.nn.functional.normalize(torch.randn(count, width, device=device))
+    others = {"one product and `topk`": _brute_force(resident)}
+    if importlib.util.find_spec("faiss"):
+        others["faiss-cpu `IndexFlatL2`"] = _faiss(descriptors)
+    return Case(
+        f"Exact search in memory, {count} x {size:,} x {width}",
+        functools.partial(exact_search, queries, resident, TOP),
+        {name: functools.partial(search, queries) for name, search in others.items()},
+        _agree,
+    )

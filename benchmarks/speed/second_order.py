@@ -1,7 +1,7 @@
 """Second-order pooling against the broadcast maximum, dense eigendecompositions and plain Newton-Schulz steps."""
 
 import importlib.util
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -80,66 +80,47 @@ def close(ours: tuple[Tensor, ...], theirs: tuple[Tensor, ...]) -> None:
         assert error(mine, other) < 1e-2
 
 
-def training_case(
-    name: str, x: Tensor, ours: Pooling, label: str, plain: Pooling, goal: float, agree: Callable = close
-) -> Case:
-    # After eight compilations of one function, Dynamo would run it eagerly.
-    torch.compiler.reset()
-    compiled = torch.compile(lambda x: plain(x), dynamic=False)
-    alternatives = {f"{label}, eager": both_ways(plain, x), f"{label}, compiled": both_ways(compiled, x)}
-    return Case(f"{name}, forward and backward, {size(x)}", both_ways(ours, x), alternatives, agree, goal=goal)
+def _case(name: str, x: Tensor, ours: Pooling, others: dict[str, Pooling], agree: Callable = close) -> Case:
+    work = "{}, forward and backward, B={} N={} C={}".format(name, *x.shape)
+    return Case(work, both_ways(ours, x), {label: both_ways(other, x) for label, other in others.items()}, agree)
 
 
-def size(x: Tensor) -> str:
-    return "B={} N={} C={}".format(*x.shape)
+def maximum(device: torch.device, large: bool) -> Case:
+    """Eagerly, the broadcast form holds all B x N x C x C products, and is several times slower still."""
+    x = torch.randn((32, 49, 512) if large else (3, 49, 130), device=device)
+    others = {"broadcast and `amax`, compiled": torch.compile(broadcast_max, dynamic=False)}
+    return _case("Second-order max", x, second_order_max, others)
 
 
-def decaying(shape: tuple[int, int, int], device: torch.device) -> Tensor:
-    """Features whose singular values fall as a power law, as those of a CNN's do."""
-    return torch.randn(shape, device=device) * torch.arange(1, shape[2] + 1, device=device) ** -0.6
+def logarithm(device: torch.device, large: bool) -> Case:
+    logs = {"dense `eigh`": DenseLog.apply}
+    if importlib.util.find_spec("spd_learn"):
+        from spd_learn.functional import matrix_log
+
+        logs["spd-learn"] = matrix_log.apply
+    x = torch.randn((8, 80, 1000) if large else (5, 196, 128), device=device)
+    others = {label: partial(dense_log, eps=1e-2, logm=logm) for label, logm in logs.items()}
+    return _case("Matrix log", x, partial(second_order_log, eps=1e-2), others)
 
 
-def sqrt_case(x: Tensor, iterations: int, *, same_accuracy: bool) -> Case:
-    """The plain iteration takes as many steps as ours, or the most that still leave it less accurate than ours."""
-    exact = second_order_sqrt(x[:2].double())
-    ours = partial(second_order_sqrt, iterations=iterations)
-    steps, reached = iterations, error(ours(x[:2]), exact)
-    while same_accuracy and steps < 30 and error(plain_sqrt(x[:2], steps + 1), exact) >= reached:
+def square_root(device: torch.device, large: bool) -> Case:
+    """The plain iteration takes its usual five steps, and then the most that leave it less accurate than our four."""
+    shape = (32, 49, 256) if large else (8, 256, 128)
+    # The singular values fall as a power law, as those of a network's features do.
+    x = torch.randn(shape, device=device) * torch.arange(1, shape[2] + 1, device=device) ** -0.6
+    exact, ours = second_order_sqrt(x[:2].double()), partial(second_order_sqrt, iterations=4)
+    steps, reached = 5, error(ours(x[:2]), exact)
+    while steps < 30 and error(plain_sqrt(x[:2], steps + 1), exact) >= reached:
         steps += 1
 
     def agree(mine: tuple[Tensor, Tensor], other: tuple[Tensor, Tensor]) -> None:
         assert error(mine[0][:2], exact) <= error(other[0][:2], exact) < 0.5
 
-    plain = partial(plain_sqrt, iterations=steps)
-    name = f"Square root, {iterations} steps (error {reached:.0e})"
-    return training_case(
-        name, x, ours, f"{steps} plain steps", plain, 10 if x.is_cpu and x.shape[1] <= 49 else 2, agree
-    )
-
-
-def log_cases(x: Tensor, eps: float = 1e-2) -> Iterator[Case]:
-    logs = {"dense eigh": DenseLog.apply}
-    if importlib.util.find_spec("spd_learn"):
-        from spd_learn.functional import matrix_log
-
-        logs["spd-learn"] = matrix_log.apply
-    ours = partial(second_order_log, eps=eps)
-    others = {label: partial(dense_log, eps=eps, logm=logm) for label, logm in logs.items()}
-    for passes, work in {"forward": partial, "forward and backward": both_ways}.items():
-        alternatives = {label: work(other, x) for label, other in others.items()}
-        yield Case(f"Matrix log, {passes}, {size(x)}", work(ours, x), alternatives, close, goal=20 if x.is_cpu else 10)
-
-
-def cases(device: torch.device) -> Iterator[Case]:
-    for shape in [(8, 80, 1000), (32, 49, 256), (3, 500, 130)]:
-        x = torch.randn(shape, device=device)
-        yield training_case(
-            "Second-order max", x, second_order_max, "broadcast and amax", broadcast_max, 25 if x.is_cpu else 5
+    others = {
+        f"{count} plain steps (error {error(plain_sqrt(x[:2], count), exact):.0e})": partial(
+            plain_sqrt, iterations=count
         )
-
-    for shape in [(8, 80, 1000), (5, 37, 333)]:
-        yield from log_cases(torch.randn(shape, device=device))
-
-    yield sqrt_case(decaying((32, 49, 256), device), 5, same_accuracy=False)
-    for shape in [(32, 49, 256), (32, 196, 256), (32, 784, 256), (7, 300, 171)]:
-        yield sqrt_case(decaying(shape, device), 4, same_accuracy=True)
+        for count in (5, steps)
+    }
+    # Compiling the plain steps gains under a tenth, since they are all products.
+    return _case(f"Square root in 4 steps (error {reached:.0e})", x, ours, others, agree)
