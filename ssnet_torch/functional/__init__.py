@@ -9,9 +9,9 @@ from ssnet_torch.functional.core.local_features import LocalFeatures, flatten_ma
 from ssnet_torch.functional.core.normalize import l2_normalize, power_normalize
 from ssnet_torch.functional.core.sketch import count_sketch
 from ssnet_torch.functional.features.cells import gabor_texture, hsv_histograms
-from ssnet_torch.functional.features.coordinates import append_coordinates
 from ssnet_torch.functional.features.dense_sift import dense_sift
 from ssnet_torch.functional.features.keypoints import dog_keypoints, filter_keypoints
+from ssnet_torch.functional.features.maps import append_coordinates
 from ssnet_torch.functional.pyramids.match_kernels import chi2_distance, chi2_kernel, intersection_kernel, linear_kernel
 from ssnet_torch.functional.pyramids.partitions import angle_partition, color_partitions, spatial_partition
 from ssnet_torch.functional.pyramids.pyramid import feature_pyramid, spatial_pyramid

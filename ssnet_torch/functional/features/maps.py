@@ -1,10 +1,13 @@
-"""Make wider local features from a network's maps: across layers, and across neighbouring cells."""
+"""Make wider local features from a map's cells: across layers, across neighbours, and with their coordinates."""
+
+import math
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ssnet_torch.functional.core.local_features import LocalFeatures, flatten_maps
+from ssnet_torch.functional.core.precision import full_precision
 
 
 def join_layers(maps: list[Tensor]) -> Tensor:
@@ -23,3 +26,27 @@ def window_features(maps: Tensor, window: int) -> LocalFeatures:
     features = flatten_maps(blocks)
     covered = features.xy.new_tensor([blocks.shape[3] / maps.shape[3], blocks.shape[2] / maps.shape[2]])
     return features.replace(xy=0.5 + (features.xy - 0.5) * covered)
+
+
+@full_precision
+def append_coordinates(x: Tensor, xy: Tensor, alpha: float, angle: Tensor | None = None) -> Tensor:
+    """``[sqrt(1 - alpha) x, sqrt(alpha) xy]``, so that squared distances mix appearance and position by ``alpha``.
+
+    This is Spatial Coordinate Coding (Koniusz and Mikolajczyk, 2011).
+
+    Args:
+        x: ``(B, N, C)``.
+        xy: ``(B, N, 2)`` in [0, 1].
+        alpha: The weight of the coordinates, in [0, 1].
+        angle: ``(B, N)`` radians. They join ``xy`` as points on a circle whose diameter is the image's side.
+
+    Example:
+        >>> append_coordinates(torch.tensor([[[1.0]]]), torch.tensor([[[0.5, 1.0]]]), alpha=0.36)
+        tensor([[[0.8000, 0.3000, 0.6000]]])
+    """
+    if not 0 <= alpha <= 1:
+        raise ValueError(f"alpha must be in [0, 1], got {alpha}.")
+    if angle is not None:
+        xy = torch.cat([xy, 0.5 * torch.stack([angle.cos(), angle.sin()], dim=-1)], dim=-1)
+    factors = torch.cat([x.new_full(x.shape[-1:], math.sqrt(1 - alpha)), x.new_full(xy.shape[-1:], math.sqrt(alpha))])
+    return torch.cat([x, xy.to(x.dtype)], dim=-1) * factors

@@ -7,7 +7,7 @@ from ssnet_torch.functional.core.checks import check_rows
 from ssnet_torch.functional.core.local_features import LocalFeatures
 from ssnet_torch.functional.core.masks import masked
 from ssnet_torch.functional.core.normalize import l2_normalize
-from ssnet_torch.functional.features.coordinates import append_coordinates
+from ssnet_torch.functional.features.maps import append_coordinates
 from ssnet_torch.functional.pyramids.partitions import opponent_colors
 
 

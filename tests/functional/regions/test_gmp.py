@@ -30,11 +30,20 @@ def in_blocks(codes, xy, mask, **settings):
 both_forms = pytest.mark.parametrize("weigh", [in_regions, in_blocks])
 
 
-@pytest.mark.parametrize("shape", [(0, 9, 3), (2, 0, 3), (1, 1, 1), (2, 9, 1), (3, 200, 130), (2, 150, 2048)])
+@pytest.mark.parametrize(
+    "shape", [(0, 9, 3), (2, 0, 3), (1, 1, 1), (2, 9, 1), (3, 200, 130), (2, 150, 2048), (1, 520, 7)]
+)
 def test_weights_match_the_equation(shape, device):
     codes, xy, region = uneven(*shape, device)
     expected = reference.gmp_weights(codes, xy, region, 9, **SETTINGS)
     assert_close(gmp_weights(codes, xy, region, 9, **SETTINGS).cpu(), expected)
+
+
+def test_off_the_cpu_a_maps_weights_read_no_values():
+    """The meta device has none, so whatever would make the host wait for a GPU fails there."""
+    codes, xy, region = (part.to("meta") for part in uneven(2, 196, 8, "cpu", torch.float32))
+    weights = gmp_weights(codes.requires_grad_(), xy, region, 8, **SETTINGS)
+    assert weights.shape == region.shape and torch.autograd.grad(weights.sum(), codes)[0].shape == codes.shape
 
 
 def test_blocks_match_the_equation(device):

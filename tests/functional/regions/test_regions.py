@@ -49,6 +49,11 @@ def test_a_label_past_the_end_does_not_reach_the_next_image():
         pool_regions(torch.ones(2, 1, 1), torch.tensor([[3], [0]]), 2)
 
 
+def test_sums_are_the_same_at_every_call(device):
+    x, region = torch.randn(2, 20_000, 3, device=device), torch.randint(3, (2, 20_000), device=device)
+    assert all(pool_regions(x, region, 3).equal(pool_regions(x, region, 3)) for _ in range(5))
+
+
 def test_sizes(device):
     assert region_sizes(torch.tensor([[1, 1, -1], [-1, -1, 0]], device=device), 2).tolist() == [[0, 2], [1, 0]]
 

@@ -5,6 +5,7 @@ import pytest
 import scipy.linalg
 import torch
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ssnet_torch.functional.second_order.pooling import (
     second_order_average,
@@ -185,3 +186,17 @@ def test_bad_arguments_are_named():
 def test_the_error_of_a_few_steps_on_a_power_law_spectrum(iterations, bound, device):
     x = torch.randn(2, 256, 64) * torch.arange(1.0, 65) ** -0.6
     assert error(second_order_sqrt(x.to(device), iterations=iterations), literal(reference.sqrt, x)) < bound
+
+
+def test_the_default_root_takes_few_operations_and_reads_no_values():
+    operations = []
+
+    class Count(TorchDispatchMode):
+        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+            operations.extend([] if operation.is_view or "unsafe_view" in str(operation) else [operation])
+            return operation(*args, **(kwargs or {}))
+
+    x = torch.empty(8, 256, 128, device="meta")
+    with Count():
+        second_order_sqrt(x, iterations=4, unit=True)
+    assert 13 < len(operations) <= 42
