@@ -1,5 +1,6 @@
 """Bring images of any sizes into the batches that stages work on."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +20,9 @@ _STACKED_VALUES = 2**27
 def check_range(images: Tensor) -> None:
     """Refuse float images that were normalised already, or that run to 255."""
     if images.is_floating_point() and images.numel():
-        low, high = torch.stack(images.detach().nan_to_num(0, 0, 0).aminmax()).tolist()
+        low, high = torch.stack(images.detach().aminmax()).tolist()
+        if not (math.isfinite(low) and math.isfinite(high)):
+            return check_range(images.detach().nan_to_num(0, 0, 0))
         # The margin lets through the overshoot of bicubic resizing.
         if low < -0.25 or high > 1.25:
             raise ValueError(
