@@ -3,7 +3,6 @@
 The alternatives are handed grey images and keep their own layouts. Ours also finds the grey, angles and colours.
 """
 
-
 import skimage.data
 import torch
 from kornia.color import rgb_to_grayscale

@@ -1,6 +1,5 @@
 """Fisher vectors of dense SIFT of the photos that scikit-image ships."""
 
-
 import skimage.data
 import torch
 import torch.nn.functional as F
