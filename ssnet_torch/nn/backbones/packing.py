@@ -56,7 +56,10 @@ class WithSuperpixels(Packing):
 
 
 class WithSaliency(Packing):
-    """Each layer's maps on one grid, then each one's class token at every cell, then the backbone's saliency."""
+    """Each layer's maps on one grid, then each one's class token at every cell, then the backbone's saliency.
+
+    They are joined and split as rows. A map of one channel has no clear memory format, and compiling guesses it wrong.
+    """
 
     def __init__(self, backbone: Backbone) -> None:
         super().__init__(backbone)
@@ -66,8 +69,10 @@ class WithSaliency(Packing):
     def pack(self, reading: Reading, images: Tensor) -> Tensor:
         maps, saliency = salient_maps([*map(widen, reading.maps)], reading.attention)
         tokens = [widen(token)[..., None, None].expand(-1, -1, *saliency.shape[2:]) for token in reading.tokens]
-        return torch.cat([*maps, *tokens, widen(saliency)], dim=1)
+        rows = torch.cat([part.flatten(2).mT for part in (*maps, *tokens, widen(saliency))], dim=2)
+        return rows.mT.unflatten(2, saliency.shape[2:])
 
     def unpack(self, maps: Tensor) -> list[LocalFeatures]:
-        *parts, saliency = widen(maps).split(self.widths, dim=1)
+        columns = widen(maps).flatten(2).mT.split(self.widths, dim=2)
+        *parts, saliency = (part.mT.unflatten(2, maps.shape[2:]) for part in columns)
         return salient_layers(parts[: self.layers], saliency, [token.mean((2, 3)) for token in parts[self.layers :]])
