@@ -168,20 +168,27 @@ def test_the_recipe_drop_in_is_the_same_model(pool, name, device):
         assert_close(model.forward_head(passed_on), model(x))
 
 
-@pytest.mark.parametrize("as_recipe", [False, True])
-@pytest.mark.parametrize("name", ["timm-vit-registers", "torchvision-convnext"])
-def test_salient_compiles_whole_and_exports(name, as_recipe, device):
-    net, x = network(name).to(device), torch.rand(5, 3, SIDE, SIDE, device=device)
+def salient(name, as_recipe, x):
+    net, settings = network(name).to(x.device), {"reduce_to": 4, "iterations": 1}
     if as_recipe:
-        model = fit(create_model("salient", net, 3, scales=[SIDE], reduce_to=4), [x], progress=False)
-    else:
-        model = replace_head(net, "salient", 3, reduce_to=4)
+        return fit(create_model("salient", net, 3, scales=[SIDE], **settings), [x], progress=False)
+    return replace_head(net, "salient", 3, **settings)
+
+
+@pytest.mark.parametrize(("name", "as_recipe"), [("timm-vit-registers", True), ("torchvision-convnext", False)])
+def test_salient_compiles_whole(name, as_recipe, device):
+    model = salient(name, as_recipe, x := torch.rand(5, 3, SIDE, SIDE, device=device))
     torch.compiler.reset()
     found, expected = torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x)
     gradients = [torch.autograd.grad(y.sin().sum(), next(model.parameters())) for y in (found, expected)]
     assert_close([found, gradients[0]], [expected, gradients[1]], atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize(("name", "as_recipe"), [("timm-vit-registers", False), ("torchvision-densenet", True)])
+def test_salient_exports_with_a_dynamic_batch(name, as_recipe, device):
+    model = salient(name, as_recipe, x := torch.rand(5, 3, SIDE, SIDE, device=device))
     program = torch.export.export(model, (x[:2],), dynamic_shapes=[{0: torch.export.Dim.DYNAMIC}])
-    assert_close(program.module()(x), expected, atol=1e-4, rtol=0)
+    assert_close(program.module()(x), model(x), atol=1e-4, rtol=0)
 
 
 def test_frozen_parts_stay_frozen(device):

@@ -174,14 +174,15 @@ def _read_children(net: Any, x: Tensor, layers: Sequence[int], attend: bool) -> 
             break
         if name.lower().startswith("aux"):
             continue
-        for step in child if type(child) in (nn.Sequential, nn.ModuleList) else [child]:
+        # By name, since torch.export may put subclasses of its own in the modules' places.
+        for step in child if type(child).__name__ in ("Sequential", "ModuleList") else [child]:
             x = step(x)
             channels_last = channels_last and name != "permute"
             current = x.permute(0, 3, 1, 2) if channels_last else x
             if maps and maps[-1].shape[2:] == current.shape[2:] and not getattr(step, "starts_stage", False):
                 maps.pop()
             maps.append(current)
-    if family(net) == "torchvision" and type(net).__name__ == "DenseNet":
+    if family(net) != "timm" and type(net).__name__ == "DenseNet":
         maps[-1] = maps[-1].relu()
     return Reading(_pick(maps, layers), [])
 
