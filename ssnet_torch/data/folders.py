@@ -14,6 +14,8 @@ logger = logging.getLogger(__name__)
 
 SPLITS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "val")
+_OTHER_SPLITS = re.compile(r"(dev|eval|evaluation|hold.?out|fold|split|part|set|batch)[\W_]?(\d*|[a-z])", re.IGNORECASE)
+_YEAR = re.compile(r"(?<!\d)(19|20)\d\d")
 
 _SUFFIXES = {
     *(".jpg", ".jpeg", ".jpe", ".jfif", ".mpo", ".jp2", ".png", ".apng", ".gif", ".webp", ".avif", ".heic", ".heif"),
@@ -111,17 +113,26 @@ def _inside(folder: Path) -> Path:
 
 
 def _check_not_splits(root: Path, classes: dict[str, list[Path]]) -> None:
-    """Refuse would-be classes of which most hold the same folders: those may be the classes, and these the splits."""
+    """Refuse would-be classes that look like splits, if most hold the same folders, which may be the classes."""
     inner = {name: _branches(paths) for name, paths in classes.items()}
     counts = collections.Counter(name for names in inner.values() for name in names)
-    shared = {name for name, count in counts.items() if count > 1}
+    shared = {name for name, count in counts.items() if count > 1 and not _YEAR.search(name)}
     alike = [name for name, names in inner.items() if len(names & shared) > max(1, len(names) / 2)]
-    if alike and 2 * len(alike) >= len(classes):
+    if alike and 2 * len(alike) >= len(classes) and _look_like_splits(classes, shared):
         raise ValueError(
             f"In {root}, the folders {first_few(alike)} hold folders of the same names: {first_few(sorted(shared))}. "
             "If the inner ones are the classes, name the outer ones train, val and test, or give one of them. "
             "If the outer ones are, move the images up into them, or list them in a manifest."
         )
+
+
+def _look_like_splits(outer: dict[str, list[Path]], inner: set[str]) -> bool:
+    """Splits are named so; or else they are two or three, and fewer than their classes or led by a large one."""
+    named = sum(bool(_split_in(name) or _OTHER_SPLITS.fullmatch(name)) for name in outer)
+    *rest, largest = sorted(map(len, outer.values()))
+    # Numbered folders are as often cameras or batches as classes.
+    words = [name for name in inner if not re.search(r"\d", name)]
+    return 2 * named >= len(outer) or (len(outer) <= 3 and (len(words) > len(outer) or largest >= 1.5 * sum(rest)))
 
 
 def _branches(paths: list[Path]) -> set[str]:

@@ -65,11 +65,41 @@ def test_splits_are_known_by_a_word_of_their_names(tmp_path, train, test):
     assert list_classes(tmp_path) == {"train": {"cat": [a], "dog": [b]}, "test": {"dog": [c]}}
 
 
-@pytest.mark.parametrize("outer", [("lernen", "prüfen"), ("train", "holdout"), ("a/images", "b/images", "c/images")])
-def test_folders_with_the_same_classes_inside_are_not_taken_for_classes(tmp_path, outer):
-    touch(tmp_path, *(f"{name}/{inner}/a.jpg" for name in outer for inner in ("cat", "dog")))
+def nest(root, outer, inner):
+    """So many images in each inner folder of each outer one."""
+    touch(root, *(f"{name}/{folder}/{i}.jpg" for name in outer for folder in inner for i in range(outer[name])))
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        ({"lernen": 3, "prüfen": 2}, ["cat", "dog"]),
+        ({"lernen": 1, "prüfen": 1}, ["cat", "dog", "fox"]),
+        ({"train": 1, "holdout": 1}, ["cat", "dog"]),
+        ({f"fold_{i}": 1 for i in range(5)}, ["cat", "dog"]),
+        ({"a/images": 3, "b/images": 1, "c/images": 1}, ["cat", "dog"]),
+    ],
+)
+def test_splits_of_other_names_are_not_taken_for_classes(tmp_path, outer, inner):
+    nest(tmp_path, outer, inner)
     with pytest.raises(ValueError, match="same names: cat, dog"):
         list_classes(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("outer", "inner"),
+    [
+        ({"cat": 4, "dog": 1}, ["2022", "2023", "2024-05"]),
+        ({"cat": 1, "dog": 1}, ["day", "night"]),
+        ({"cat": 1, "dog": 1}, ["camera1", "camera2", "camera3"]),
+        ({"bus": 2, "car": 1, "train": 1}, ["day", "night"]),
+        ({"ash": 9, "elm": 1, "fir": 1, "oak": 1}, ["bark", "bud", "fruit", "leaf", "twig"]),
+    ],
+)
+def test_classes_may_all_hold_the_same_folders(tmp_path, outer, inner):
+    nest(tmp_path, outer, inner)
+    sizes = {name: len(files) for name, files in list_classes(tmp_path)["train"].items()}
+    assert sizes == {name: count * len(inner) for name, count in outer.items()}
 
 
 def test_classes_may_have_folders_of_their_own(tmp_path):
