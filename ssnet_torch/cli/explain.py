@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ssnet_torch.cli.files import load_classifier
 from ssnet_torch.cli.options import add_single_device_option, command_parser
 
 
@@ -15,7 +16,7 @@ def main(argv: Sequence[str]) -> None:
     add_single_device_option(parser)
     args = parser.parse_args(argv)
 
-    from ssnet_torch import load, plots
+    from ssnet_torch import plots
     from ssnet_torch.data.places import check_not_among, check_output, unused_path
     from ssnet_torch.runtime.devices import print_device, usable_device
 
@@ -23,6 +24,6 @@ def main(argv: Sequence[str]) -> None:
     check_output(args.out, rb"Matplotlib")
     check_not_among(args.out, [args.image, args.checkpoint])
     print_device(device := usable_device(args.device))
-    figure = plots.explanation(load(args.checkpoint).to(device), args.image, args.label)  # type: ignore[arg-type]
+    figure = plots.explanation(load_classifier(args.checkpoint).to(device), args.image, args.label)  # type: ignore[arg-type]
     figure.write(args.out)
     print(f"Wrote {args.out}")

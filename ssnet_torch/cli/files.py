@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     import torch
     from torch import Tensor, nn
 
+    from ssnet_torch.models.model import Model
+
 
 def files_parser(name: str) -> argparse.ArgumentParser:
     """A command's parser, with ``checkpoint``, ``paths`` and the options of the devices."""
@@ -20,6 +22,18 @@ def files_parser(name: str) -> argparse.ArgumentParser:
     parser.add_argument("paths", metavar="PATH", nargs="+", help="images, or folders to search at any depth")
     add_device_options(parser)
     return parser
+
+
+def load_classifier(path: str | Path) -> "Model":
+    """A checkpoint's model, once it is sure that its logits mean something."""
+    from ssnet_torch.models.checkpoints import load
+
+    model = load(path)
+    if not model.num_classes:
+        raise ValueError(f"{path} has no classes: use ssnet extract for its descriptors.")
+    if not model.head.is_trained:
+        raise ValueError(f"The head of {path} was never fitted or trained: run ssnet fit or ssnet_torch.fit.")
+    return model
 
 
 def write_results(

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from ssnet_torch.cli.files import files_parser, write_results
+from ssnet_torch.cli.files import files_parser, load_classifier, write_results
 from ssnet_torch.cli.options import positive
 
 if TYPE_CHECKING:
@@ -28,17 +28,10 @@ def main(argv: Sequence[str]) -> int:
 
     from ssnet_torch.data.places import check_output, table_signature
     from ssnet_torch.data.tables import write_csv
-    from ssnet_torch.models.checkpoints import load
     from ssnet_torch.models.inference import logits_and_novelty
 
     check_output(args.out, table_signature(_COLUMNS[:3]), suffixes=(".csv", ".txt"))
-    model = load(args.checkpoint)
-    if not model.num_classes:
-        raise ValueError(f"{args.checkpoint} has no classes to predict: use ssnet extract for its descriptors.")
-    if not model.head.is_trained:
-        raise ValueError(
-            f"The head of {args.checkpoint} was never fitted or trained: run ssnet fit or ssnet_torch.fit."
-        )
+    model = load_classifier(args.checkpoint)
     if args.max_novelty is not None and model.novelty is None:
         raise ValueError(f"{args.checkpoint} does not measure novelty: fit it again, or leave out --max-novelty.")
     top = min(args.top, model.num_classes)

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import torch
 
+from ssnet_torch.cli.files import load_classifier
 from ssnet_torch.cli.lightning import TrainingCLI, describe_model
 from ssnet_torch.data.places import check_output
-from ssnet_torch.models.checkpoints import load, read_checkpoint
+from ssnet_torch.models.checkpoints import read_checkpoint
 from ssnet_torch.runtime.files import write_json
 from ssnet_torch.training.datamodule import UNSPLIT, ImageDataModule
 from ssnet_torch.training.module import ClassifierModule
@@ -22,9 +23,7 @@ def main(argv: Sequence[str]) -> None:
         raise ValueError("Name the model to test, with --ckpt_path FILE or with its run's --config.")
     folder = Path(config.out or ".").expanduser()
     checkpoint = Path(config.ckpt_path or (cli.run or folder) / "best.ckpt")
-    model = load(checkpoint)
-    if not model.num_classes:
-        raise ValueError(f"{checkpoint} has no classes to test: use ssnet extract for its descriptors.")
+    model = load_classifier(checkpoint)
     # A run's own metrics.json speaks of the data that it was fitted with.
     out = folder / ("test_metrics.json" if (folder / "best.ckpt").exists() else "metrics.json")
     if config.out is not None:

@@ -164,6 +164,15 @@ class ClassifierModule(pl.LightningModule):
         if stage and self._data:
             if not hasattr(self, "model"):
                 raise ValueError("There is no model yet: fit the module first, or give ckpt_path.")
+            if (
+                stage == "test"
+                and isinstance(self._labelling, Model)
+                and self._data.multilabel > self._labelling.multilabel
+            ):
+                raise ValueError(
+                    "The data is multi-label, but the model gives each image one class: fit it to multi-label data, "
+                    "or set its multilabel if you trained it so yourself."
+                )
             self._data.read_for(self.model)
             if self._labelling.classes and stage != "predict":
                 self._data.use_classes(self._labelling.classes, self._labelling.multilabel)

@@ -78,10 +78,19 @@ def test_nan_is_never_written(command, capsys):
     assert "NaN or inf for new" in capsys.readouterr().err and not Path("result").exists()
 
 
-def test_an_unfitted_head_is_refused(capsys):
+@pytest.mark.parametrize(
+    "command", ["predict m.ckpt new", "test --ckpt_path m.ckpt --data.root new", "explain m.ckpt new/down/50.png"]
+)
+def test_an_unfitted_head_is_refused(capsys, command):
     save(small(), "m.ckpt")
-    assert main(["predict", "m.ckpt", "new"]) == 1
+    assert main(command.split()) == 1
     assert "never fitted" in capsys.readouterr().err
+
+
+def test_a_model_of_one_label_is_not_scored_on_several(capsys):
+    Path("new.csv").write_text("path,labels\nnew/down/50.png,down|across\nnew/across/50.png,across")
+    assert main(["test", "--ckpt_path", "m.ckpt", "--data.root", "new.csv"]) == 1
+    assert "The data is multi-label" in capsys.readouterr().err
 
 
 def test_twelve_bit_images_score_as_their_eight_bit_originals(capsys):
