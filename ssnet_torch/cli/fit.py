@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jsonargparse import dict_to_namespace
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
@@ -19,10 +20,11 @@ from ssnet_torch.runtime.files import write_json
 from ssnet_torch.runtime.ranks import on_first_rank
 from ssnet_torch.training.checkpointing import BestCheckpoint, StopOnSigterm
 from ssnet_torch.training.novelty import refit_novelty
-from ssnet_torch.training.runs import claimed, remove_if_empty, run_folder
+from ssnet_torch.training.runs import claimed, read_config, remove_if_empty, run_folder
 from ssnet_torch.training.scoring import describe_missed_classes, describe_scores, score_best
 
 _EPOCHS = 10
+_RATES = ("model.lr", "model.backbone_lr", "model.weight_decay", "model.layer_decay", "optimizer.init_args.lr")
 
 
 def main(argv: Sequence[str]) -> None:
@@ -30,6 +32,7 @@ def main(argv: Sequence[str]) -> None:
     module, data, config = cli.model, cli.datamodule, cli.config
     folder = run_folder(config.out, config.data.root, config.ckpt_path)
     if config.ckpt_path is not None:
+        _check_same_rates(config)
         checkpoint = read_checkpoint(config.ckpt_path)
         module.on_load_checkpoint(checkpoint)
         data.load_state_dict(checkpoint.pop("ImageDataModule", {}))
@@ -79,6 +82,15 @@ def main(argv: Sequence[str]) -> None:
                 refit_novelty(folder / "best.ckpt", data.splits["val"], trainer.strategy.root_device)
             lines = [describe_model(module.model, trainer), *_report(cli, scores, folder), *remarks]
             print(*lines, f"The model is {folder / 'best.ckpt'}", sep="\n")
+
+
+def _check_same_rates(config: Any) -> None:
+    """A resumed optimiser takes its rates from the checkpoint, so others would be recorded and never used."""
+    saved = dict_to_namespace(read_config(Path(config.ckpt_path).with_name("config.yaml")) or {})
+    for name in _RATES:
+        if name in saved and config.get(name) not in (None, saved[name]):
+            option = name.replace("init_args.", "")
+            raise ValueError(f"A resumed run keeps its optimiser's rates: leave out --{option}, or start a new run.")
 
 
 def _make_trainer(cli: TrainingCLI, folder: Path, callbacks: list[Any]) -> Trainer:

@@ -103,6 +103,8 @@ def test_resuming_goes_on_and_refuses_other_settings(root, capsys):
     config = Path("run/config.yaml").read_text()
     assert main([*resume, "--model.settings.gmp", "false"]) == 1
     assert "gmp is False, not True" in capsys.readouterr().err
+    assert main([*resume, "--model.lr", 0.05]) == 1
+    assert "leave out --model.lr" in capsys.readouterr().err
     assert Path("run/config.yaml").read_text() == config
     assert main(resume) == 0
     assert torch.load("run/last.ckpt")["global_step"] == 4
