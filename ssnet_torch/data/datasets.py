@@ -36,6 +36,7 @@ class ImageSet(Dataset):
         needed_side: The size that a model will resize the images to, if known. Much larger files are read smaller.
         scale: Black and white for images of more than 8 bits; "found" to take them from the images, or "usual" for
             those of each one's format.
+        scale_given: Whether the user chose that scale, which then outranks a model's.
         facts: What :meth:`survey` found, once it has run.
 
     Example:
@@ -51,6 +52,7 @@ class ImageSet(Dataset):
     needed_side: int | None = None
     scale: Range | Literal["found", "usual"] = "found"
     facts: list[Facts] | None = None
+    scale_given: bool = False
 
     @classmethod
     def from_paths(cls, paths: Iterable[Any], labels: Any = None, classes: Sequence[str] | None = None) -> "ImageSet":
@@ -203,7 +205,7 @@ class ImageSet(Dataset):
     def _scale_of(self, image: DeepImage) -> Range:
         values = self.intensity_range
         scale = None if values is None else as_range(values)
-        image.check_visible(scale)
+        image.check_visible(scale, may_be_dark=self.scale_given)
         return scale or image.usual_range()
 
 

@@ -58,7 +58,7 @@ class DeepImage:
         white = next((white for white in (1, 255, 65535) if high <= white * (1 + _OVERSHOOT)), high)
         return low if low < -_OVERSHOOT * white else 0, white
 
-    def check_visible(self, scale: Range | None) -> None:
+    def check_visible(self, scale: Range | None, may_be_dark: bool = False) -> None:
         """Refuse to lose the picture to a model's scale or, where the model has none, to the usual one."""
         (low, high), (black, white) = self.extent, scale or self.usual_range()
         held, span = f"its values run from {low:g} to {high:g}", white - black
@@ -68,7 +68,7 @@ class DeepImage:
                 f"{held} of {white:g}, so it would be nearly black. Fit the model on such images, "
                 "save them in 8 bits, or set the model's intensity_range"
             )
-        blank = low < high and high - black < _BLANK * span
+        blank = not may_be_dark and low < high and high - black < _BLANK * span
         if scale and (blank or (high > white + span and (self.values > white + span).mean() > 0.5)):
             raise ValueError(f"{held}, but the scale is {black:g} to {white:g}. Save it like the training images")
 

@@ -62,6 +62,8 @@ def open_data(
 
 def _share_scale(splits: dict[str, ImageSet], given: Sequence[float] | None) -> None:
     """Give all splits one scale: the given one, the one that the training set came with, or that of all the images."""
+    for images in splits.values():
+        images.scale_given |= given is not None
     if given is None and "train" in splits and not isinstance(splits["train"].scale, str):
         given = splits["train"].intensity_range
     extents = {f"{name} ({split})": extent for split in splits for name, extent in splits[split].extents().items()}

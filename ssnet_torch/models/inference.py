@@ -114,7 +114,7 @@ def read_for(model: nn.Module, images: ImageSet) -> ImageSet:
         side = max(config["input_size"][-2:])
     images = dataclasses.replace(images, needed_side=side)
     # Another library's model records no scale, so the set keeps its own.
-    if hasattr(inner, "intensity_range"):
+    if hasattr(inner, "intensity_range") and not images.scale_given:
         images.intensity_range = inner.intensity_range  # type: ignore[assignment]
     return images
 

@@ -38,9 +38,10 @@ def label_and_score(logits: Tensor, classes: Sequence[str], multilabel: bool) ->
     return "|".join(name for name, _ in likely), "|".join(str(chance) for _, chance in likely)
 
 
-def class_names(dataset: Any, count: int) -> list[str] | None:
-    """The names that a dataset gives to so many classes, if it does."""
-    classes = getattr(dataset, "classes", None)
+def class_names(dataset: Any, labels: Tensor) -> list[str]:
+    """The names that a dataset gives to its ``(n,)`` or ``(n, K)`` labels; none unless it names them all."""
+    classes: Any = getattr(dataset, "classes", None)
     # Under torchvision's target_transform, labels need no longer be positions among the classes.
     usable = isinstance(classes, list | tuple) and getattr(dataset, "target_transform", None) is None
-    return [str(name) for name in classes] if usable and len(classes) == count else None  # type: ignore[arg-type, union-attr]
+    count = labels.shape[1] if labels.ndim == 2 else int(labels.max()) + 1
+    return [str(name) for name in classes] if usable and len(classes) >= count else []

@@ -8,8 +8,11 @@ import torch
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
+from ssnet_torch import create_model, fit
 from ssnet_torch.data import ImageSet, UnreadableImage, image_loader, open_data, read_image
+from ssnet_torch.models.fitting.driver import solve
 from ssnet_torch.models.inference import read_for
+from tests.photos import BACKBONE, labelled
 
 COLOUR = np.random.default_rng(0).integers(0, 256, (40, 48, 3))
 GREY = COLOUR[..., :1]
@@ -125,3 +128,24 @@ def test_a_model_s_scale_wins_over_the_set_s_unless_the_picture_would_be_lost(tm
     else:
         with pytest.raises(UnreadableImage, match=rf"a\.tif: .*{message}"):
             images[0]
+
+
+def test_a_given_scale_outranks_the_model_s_and_admits_dark_frames():
+    frames = [at_depth(GREY, 12), (GREY // 16).astype(np.uint16)] * 2
+    images = open_data(ImageSet.from_paths(frames, list("aabb")), intensity_range=[0, 4095])["train"]
+    model = torch.nn.Identity()
+    model.intensity_range = [0, 65535]
+    images = read_for(model, images)
+    assert error(images[0][0], GREY) == 0
+    assert images[1][0].max() == 1
+
+
+def test_a_model_keeps_the_scale_that_it_was_last_trained_on():
+    def deep(bits):
+        images, labels = labelled(2)
+        return ImageSet.from_paths([at_depth(x.permute(1, 2, 0).long().numpy(), bits) for x in images], labels)
+
+    model = fit(create_model("gap", BACKBONE, 3, pretrained=False, scales=[32]), [labelled(2)])
+    solve(model, deep(14), keep_trained_head=True)
+    assert model.intensity_range == [0, 16383]
+    assert fit(model, image_loader(deep(12))).intensity_range == [0, 4095]

@@ -5,6 +5,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import Subset
 
 from ssnet_torch.data.cache import cached_features
 from ssnet_torch.data.datasets import ImageSet
@@ -86,11 +87,18 @@ def solve(
     model = next((part for part in module.modules() if isinstance(part, Model)), None)
     pending = pending_stages(module, refit)
     was_trained = model is not None and getattr(model.head, "is_trained", False)
+    source = data if isinstance(data, ImageSet) else getattr(data, "dataset", None)
+    while isinstance(source, Subset):
+        source = source.dataset
+    # A set is read on the model's scale unless it was given one, but a loader always reads on its set's.
+    if (
+        model
+        and isinstance(source, ImageSet)
+        and (not model.intensity_range or source.scale_given or source is not data)
+    ):
+        model.intensity_range = source.intensity_range or model.intensity_range
     if keep_trained_head and was_trained:
         return None
-    source = data if isinstance(data, ImageSet) else getattr(data, "dataset", None)
-    if model and model.intensity_range is None:
-        model.intensity_range = source.intensity_range if isinstance(source, ImageSet) else None
 
     front = _frozen_front(model, pending)
     room = (_ROOM if device_of(module).type == "cpu" else _ROOM / 2) if front and pending else 0
@@ -127,8 +135,9 @@ def solve(
     if model and head is model.head:
         model.multilabel = solved.labels.ndim == 2
         # Names given to a new model outrank mere numbers. Those of an earlier fit do not.
-        if (names := class_names(source, model.num_classes)) and (was_trained or are_named(names)):
-            model.classes = names
+        names = class_names(source, solved.labels)
+        if 0 < len(names) <= model.num_classes and (was_trained or are_named(names)):
+            model.classes = names + [f"unused {k}" for k in range(len(names), model.num_classes)]
     return solved if positions is None else _in_order(solved, positions)
 
 
@@ -153,8 +162,11 @@ def solved_model(
 def _check(module: nn.Module, data: Any) -> None:
     if isinstance(data, Iterator):
         raise ValueError("fit reads the batches several times: pass a DataLoader or a list, not a generator.")
-    if isinstance(data, Tensor):
-        raise ValueError("fit takes batches, not one tensor: pass [inputs], [(inputs, labels)] or a DataLoader.")
+    # Of a lone (inputs, labels), the labels would pass for a second batch.
+    if isinstance(data, Tensor) or (isinstance(data, list | tuple) and data and getattr(data[-1], "ndim", None) == 1):
+        raise ValueError(
+            "fit takes batches, not one tensor or batch: pass [inputs], [(inputs, labels)] or a DataLoader."
+        )
     if any(parameter.is_mps for parameter in module.parameters()):
         raise ValueError("Fitting needs float64, which MPS lacks: fit on the CPU, in Lightning with accelerator='cpu'.")
     if isinstance(data, ImageSet) and any(getattr(part, "solver", None) == "svm" for part in module.modules()):
