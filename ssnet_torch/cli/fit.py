@@ -1,12 +1,12 @@
 """``ssnet fit``."""
 
 import contextlib
+import functools
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jsonargparse import dict_to_namespace
 from pytorch_lightning import Trainer
 from pytorch_lightning.callbacks import LambdaCallback, ModelCheckpoint
 from pytorch_lightning.loggers import CSVLogger
@@ -24,7 +24,9 @@ from ssnet_torch.training.runs import claimed, read_config, remove_if_empty, run
 from ssnet_torch.training.scoring import describe_missed_classes, describe_scores, score_best
 
 _EPOCHS = 10
-_RATES = ("model.lr", "model.backbone_lr", "model.weight_decay", "model.layer_decay", "optimizer.init_args.lr")
+# With the value that each has where a config leaves it out.
+_RATES: dict[str, float | None] = {"model.layer_decay": 1.0}
+_RATES |= dict.fromkeys(("model.lr", "model.backbone_lr", "model.weight_decay", "optimizer.init_args.lr"))
 
 
 def main(argv: Sequence[str]) -> None:
@@ -86,9 +88,11 @@ def main(argv: Sequence[str]) -> None:
 
 def _check_same_rates(config: Any) -> None:
     """A resumed optimiser takes its rates from the checkpoint, so others would be recorded and never used."""
-    saved = dict_to_namespace(read_config(Path(config.ckpt_path).with_name("config.yaml")) or {})
-    for name in _RATES:
-        if name in saved and config.get(name) not in (None, saved[name]):
+    saved = read_config(Path(config.ckpt_path).with_name("config.yaml"))
+    for name, unset in _RATES.items():
+        *parents, last = name.split(".")
+        section = functools.reduce(lambda part, key: part.get(key) or {}, parents, saved or {})
+        if saved and config.get(name) not in (None, section.get(last, unset)):
             option = name.replace("init_args.", "")
             raise ValueError(f"A resumed run keeps its optimiser's rates: leave out --{option}, or start a new run.")
 
