@@ -169,7 +169,7 @@ class Branches(nn.ModuleList, Parallel):
         )
         for branch, names in zip(self, self.names, strict=True):
             if hasattr(branch, "kept"):
-                branch.kept = [name for name in names if self.weights[name]]
+                branch.kept = [name for name in names if self.weights[name]]  # type: ignore[assignment]
         # DDP waits for the gradient of every trainable parameter.
         used = {id(parameter) for parameter in _used_parameters(self)}
         parameters = dict(self.named_parameters())

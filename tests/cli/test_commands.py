@@ -145,7 +145,7 @@ def test_evaluate_draws_in_a_new_folder_that_is_never_among_the_classes(monkeypa
 
 
 def test_demo_draws_its_picture(capsys):
-    assert main(["demo", *RANDOM]) == 0
+    assert main(["demo", "--backbone", BACKBONE, "--no-pretrained", "--set=scales=[64]"]) == 0
     assert "Accuracy on 32 new tiles" in capsys.readouterr().out
     for name in ("stages", "explanation"):
         assert np.asarray(Image.open(f"runs/demo/{name}.png").convert("L")).std() > 30

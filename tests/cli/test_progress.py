@@ -12,7 +12,7 @@ from tests.photos import write_splits
 FROZEN = ["fit", "--data.root", "photos", *SMALL_MODEL]
 TUNED = [*FROZEN, "--model.finetune", "true", "--trainer.max_epochs", 2, "--trainer.accelerator", "cpu"]
 EVALUATE = ["evaluate", "photos", "--recipes", "gap,ssnet", "--no-pictures", *RANDOM]
-CHOOSE = ["choose", "photos", "--try", "alpha=[0.5,1]", *RANDOM]
+CHOOSE = ["choose", "photos", "--recipe", "ssnet", "--try", "alpha=[0.5,1]", *RANDOM]
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def test_a_terminal_has_one_bar_at_a_time(command, title, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert main(command) == 0
     out, err = capsys.readouterr()
-    assert title in err and "\n" not in err and "\r" not in out
+    assert title in err and "\n" not in err.removeprefix("Device: cpu\n") and "\r" not in out
 
 
 @pytest.mark.parametrize(

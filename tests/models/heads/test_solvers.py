@@ -189,3 +189,10 @@ def test_groups_that_hold_whole_classes_still_give_a_head(solver, labels, groups
     solved = solve_head(head, x, torch.tensor(labels), parts=[1, 1], groups=torch.tensor(groups))
     assert solved.logits.isfinite().all()
     assert head(x).argmax(1).tolist() == [0, 0, 1, 1]
+
+
+@pytest.mark.parametrize("width", [8, 200])
+def test_descriptors_that_are_all_alike_get_no_credit(width):
+    labels = torch.arange(12) % 3
+    solved = solve_head(LinearHead(width, 3), torch.rand(1, width).repeat(12, 1), labels)
+    assert (solved.logits.argmax(1) == labels).float().mean() <= 1 / 3
