@@ -16,7 +16,8 @@ CASES = [
     ("ssnet_sift_paper", {"encoder": "vlad", "pooling": "wsoap", "out_features": 100}),
     ("ssnet_sift_paper", {"encoder": "llc", "saliency_ratio": 1}),
     ("ssnet_sift_paper", {"encoder": "sparse", "pooling": "plain"}),
-    ("ssnet_paper", {"pooling": "plain"}),
+    # The later stages of a random network often lose the stripes.
+    ("ssnet_paper", {"pooling": "plain", "layers": [-3], "reduce_to": 16, "num_codewords": 2}),
     ("scc", {"encoder": "llc", "kernel": "linear", "pooling": "max", "angle_levels": 3, "angle_coordinate": True}),
 ]
 
