@@ -95,3 +95,11 @@ def test_a_fitted_stage_is_fitted_again_only_on_request():
 def test_unusable_batches_are_named(batches, message):
     with pytest.raises(ValueError, match=message):
         fit(PCA(3, 2), batches)
+
+
+def test_a_pool_is_fitted_to_the_cells_that_a_mask_keeps():
+    maps, mask = torch.randn(2, 8, 4, 6), torch.arange(6).expand(2, 4, 6) < 4
+    pool = SecondOrderPool(8, 3)
+    masked = fit(copy.deepcopy(pool), [(maps.masked_fill(~mask[:, None], 100), mask)], progress=False)
+    cropped = fit(pool, [maps[..., :4]], progress=False)
+    torch.testing.assert_close(masked(maps), cropped(maps), rtol=0, atol=1e-4)
