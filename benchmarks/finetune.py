@@ -16,7 +16,8 @@ from ssnet_torch.runtime.devices import default_device
 
 CONFIGS = {
     "finetune_gap": [],
-    "finetune": ["--model.settings.scales=[224]"],
+    "finetune": [],
+    "finetune_ssnet": ["--model.settings.scales=[224]"],
     "finetune_second_order": [],
     "finetune_prototypes": [],
 }

@@ -168,6 +168,7 @@ class ImageEncoder(ClassNamePrefixFeaturesOutMixin, TransformerMixin, _ImageEsti
     """A recipe's descriptors, fitted without labels. It takes the arguments of :class:`ImageClassifier`.
 
     Example:
+        >>> import torch
         >>> encoder = ImageEncoder("gap", "resnet18", pretrained=False)
         >>> encoder.fit_transform([torch.rand(3, 32, 48)]).shape
         (1, 512)
