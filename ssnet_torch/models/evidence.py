@@ -22,7 +22,7 @@ def class_evidence(model: ImageModel, image: Tensor, label: int) -> Tensor:
     Returns:
         ``(6, 6)`` values, for windows a third as wide as the image.
     """
-    pixels = resize([to_device_of(model, image)], own_size(*image.shape[1:], _MAX_SIDE))
+    pixels = resize([to_device_of(model, image)], own_size(image.shape[1], image.shape[2], _MAX_SIDE))
     centres = (torch.arange(_WINDOWS, device=pixels.device)[:, None] + 0.5) / _WINDOWS
     # Soft borders add no edges of their own.
     down, across = (

@@ -65,9 +65,9 @@ def export(model: nn.Module, path: str | os.PathLike[str]) -> None:
         program.save(partial, external_data=False)
         session = onnxruntime.InferenceSession(partial)
         for images, wanted in zip(samples, expected, strict=True):
-            error = float((torch.from_numpy(session.run(None, {"images": images.numpy()})[0]) - wanted).abs().max())
-            if not error <= _TOLERANCE:
-                raise ValueError(f"The ONNX file's results differ from the model's by {error:.3g}, so it was not kept.")
+            gap = float((torch.from_numpy(session.run(None, {"images": images.numpy()})[0]) - wanted).abs().max())
+            if not gap <= _TOLERANCE:
+                raise ValueError(f"The ONNX file's results differ from the model's by {gap:.3g}, so it was not kept.")
 
 
 def _check_stages(model: Model) -> None:
@@ -92,7 +92,7 @@ class _Standalone(nn.Module):
         super().__init__()
         self.model = model
         if isinstance(model, ImageModel):
-            extractor = model.stages[0]
+            extractor: Any = model.stages[0]
             self.sizes = [(int(side), int(side)) for side in extractor.scales]
         else:
             self.sizes = [tuple(expected_input(model)["input_size"][-2:])]
@@ -117,7 +117,7 @@ def _translate(module: nn.Module) -> Any:
     from onnxscript import opset18 as op
 
     def resize(x: Any, size: Any, align_corners: bool, scales_h: Any = None, scales_w: Any = None) -> Any:
-        sizes = op.Constant(value_ints=size)
+        sizes: Any = op.Constant(value_ints=size)
         return op.Resize(x, None, None, sizes, mode="linear", antialias=1, exclude_outside=1, axes=[2, 3])
 
     free = dict.fromkeys(range(3), torch.export.Dim.DYNAMIC)

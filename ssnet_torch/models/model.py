@@ -105,7 +105,7 @@ def _resize(head: nn.Linear, weight: Tensor) -> None:
     head.weight.grad, head.weight.data = None, weight.new_empty(0, dtype=torch.complex64)
     head.weight.data = weight.new_empty(0)
     with torch.no_grad():  # Unlike assigning to data, this reaches tensor subclasses.
-        head.weight.set_(weight)
+        head.weight.set_(weight)  # type: ignore[call-overload]
     head.in_features = weight.shape[1]
 
 

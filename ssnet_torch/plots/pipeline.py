@@ -123,9 +123,10 @@ def _panels(model: ImageModel, image: Tensor) -> dict[str, Panel]:
     if GMPWeights in seen and not (placing is not None and placing.crop_size):
         _, (_, xy, region, _), weights = seen[GMPWeights]
         panels["GMP weights"] = _weights(xy[0].cpu(), region[0].cpu(), weights[0].cpu(), pixels)
-    pool, _, pooled = seen.get(WeightedMoments) or seen.get(SecondOrder) or (None, None, None)
-    if pool is not None and isinstance(pool.sketch, nn.Identity):
-        panels["Second order"] = _matrix(pooled[0].cpu(), pool.in_features, pixels)
+    if second_order := seen.get(WeightedMoments) or seen.get(SecondOrder):
+        pool, _, pooled = second_order
+        if isinstance(pool.sketch, nn.Identity):
+            panels["Second order"] = _matrix(pooled[0].cpu(), pool.in_features, pixels)
     return panels
 
 

@@ -131,13 +131,13 @@ def test_evaluate_reports_each_run_and_their_spread(root, capsys):
 
 
 def test_evaluate_draws_in_a_new_folder_that_is_never_among_the_classes(monkeypatch):
-    command = ["evaluate", write_classes(Path("photos"), [3, 3]).resolve(), "--train-per-class", 2, *RANDOM]
+    command = ["evaluate", write_classes(Path("photos"), [3, 3]).resolve(), "--train-per-class", 2, *RANDOM[:3]]
     Path("runs/photos-evaluation").mkdir(parents=True)
     Path("runs/photos-evaluation/comparison.png").write_text("mine")
     assert main(command) == main([*command, "--no-pictures"]) == 0
     assert Path("runs/photos-evaluation/comparison.png").read_text() == "mine"
     drawn = sorted(path.name for path in Path("runs").glob("photos-evaluation-*/*"))
-    assert drawn == ["comparison.png", "confusion_gap.png", "confusion_ssnet.png"]
+    assert drawn == ["comparison.png", "confusion_probe.png", "confusion_salient.png"]
 
     monkeypatch.chdir("photos")
     assert main(command) == 0
@@ -181,7 +181,7 @@ def test_missing_weights_are_named_when_the_hub_is_out_of_reach(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, "-m", "ssnet_torch", "demo"], env=offline, capture_output=True, text=True)
     assert done.returncode == 1
-    assert done.stderr.startswith("ssnet demo: Could not download the pretrained weights of 'resnet18'")
+    assert done.stderr.splitlines()[-1].startswith("ssnet demo: Could not download the pretrained weights of 'vit_")
 
 
 def test_predicting_on_one_device_loads_no_training_library(run, root):

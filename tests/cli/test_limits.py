@@ -25,7 +25,7 @@ COMMANDS = {
     f"{EVALUATE} --recipes dspmk --set levels=12": "past the limit of 1,048,576: lower levels",
     f"{EVALUATE} --recipes fisher_sift --set num_codewords=100000000": "past the limit.*num_codewords",
     f"{EVALUATE} --recipes gap --set scales=[4096]": "Out of memory. Lower the batch size",
-    "demo": "Could not download the pretrained weights of 'resnet18'",
+    "demo": "Could not download the pretrained weights of 'vit_",
 }
 
 

@@ -112,7 +112,9 @@ def solve(
         first = Replay(
             batches, front, room, lambda n: batches_for(module, own.subset(range(n * size, len(own))), *loading)
         )
-        passes = [first, *([batches_for(module, own_share(data.subset(rest)), *loading)] if len(rest) else [])]
+        passes: list[Any] = [first]
+        if len(rest):
+            passes.append(batches_for(module, own_share(data.subset(rest)), *loading))
     else:
         positions, passes = None, [first := Replay(data, front, room)]
 

@@ -24,7 +24,10 @@ POOLS: dict[str, Callable[..., Any]] = {
     "spatial_pyramid_match": layers.SpatialPyramidMatchKernel,
 }
 # The layers that a pool hands its further settings to.
-_INNER = {"second_order": [layers.SecondOrder], "ssnet": [layers.WeightedSecondOrder, layers.SecondOrder]}
+_INNER: dict[str, list[Any]] = {
+    "second_order": [layers.SecondOrder],
+    "ssnet": [layers.WeightedSecondOrder, layers.SecondOrder],
+}
 
 
 @dataclasses.dataclass

@@ -89,8 +89,8 @@ def salient_backbone(network: nn.Module, layers: Sequence[int] | None, grid: int
 def cell_moments(saliency: bool, **pooling: Any) -> dict[str, Callable[[int], nn.Module]]:
     """The second-order pools of single cells: weighted by their saliency, and evenly."""
     moments = cache(partial(WeightedMoments, **pooling))
-    even = {"moments": lambda width: Chain(SaliencyFloor(1), moments(width))}
-    return {"salient_moments": moments} | even if saliency else even
+    even: dict[str, Any] = {"moments": lambda width: Chain(SaliencyFloor(1), moments(width))}
+    return {"salient_moments": moments, **even} if saliency else even
 
 
 def first_order(backbone: Backbone) -> FirstOrder:
