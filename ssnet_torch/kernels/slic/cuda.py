@@ -84,7 +84,8 @@ def cluster_kernel(
     stride = tl.num_programs(0).to(tl.int64) * 6
     sums += step * stride + (program - cell) * 6
     clusters, inside = _around(cell, rows, cols)
-    slot = tl.where(step > 0, _nearest(points, sums - stride, clusters, (inside & (step > 0)).to(tl.int1)), 4)
+    # The first step has no earlier sums: it reads its own, and ignores them.
+    slot = tl.where(step > 0, _nearest(points, sums - tl.minimum(step, 1) * stride, clusters, inside), 4)
     member = slot[:, None] == tl.arange(0, 16)[None, :]
     size = tl.sum(member.to(tl.int32), axis=0)
     tl.atomic_add(sums + clusters * 6 + 5, size.to(tl.int64), size > 0, sem="relaxed")

@@ -73,7 +73,7 @@ def _scores(distances: Tensor, variance: float | Tensor, sizes: Tensor, own: Ten
     in_group = (own[..., None] == torch.arange(len(sizes), device=own.device)).any(1)
     left = (sizes - in_group.double()).repeat_interleave(own.shape[1], dim=0)
     # Ties go against the row's own class. Left to rounding, all would go its way where descriptors say nothing.
-    tie = 1e-6 * variance * (sizes - left)
+    tie = 2e-7 * variance * (sizes - left)
     scores = ((variance / left.clamp(min=1) - distances) / 2 - tie).where(left > 0, 0)
     scores = (scores - scores.sum(1, keepdim=True) / (left > 0).sum(1, keepdim=True).clamp(min=1)).where(left > 0, 0)
     return scores.where(left > 0, scores.amin(1, keepdim=True) - 1e-6 * variance)
