@@ -35,8 +35,9 @@ class Compact(PCA):
 
     def _fit(self, rows: Tensor, generator: torch.Generator) -> None:
         n, mean = len(rows), rows.mean(0)
-        # Centred on its own mean, a lone image would be left with no direction.
-        self.mean.copy_(mean * n / (n + 2))
+        trust = min(1, n / ENOUGH)
+        # Centred on their own mean, a lone image or a few of one kind would be left with no direction in common.
+        self.mean.copy_(mean * n / (n + 2) * (0.5 + 0.5 * trust))
         most = min(_COMPONENTS, 3 * self.out_features // 4, n // 4)
         components, variances = principal_components(rows - mean, most + 1)
         count = int((variances[1:] > 1e-6 * variances.sum() + 1e-12 * mean.square().sum()).sum())
@@ -44,7 +45,7 @@ class Compact(PCA):
         basis = torch.linalg.qr(torch.cat([components[:count], others.to(rows.dtype)]).T).Q.T
         self.weight[:count] = basis[:count] * (variances[:count, None] / variances[count]) ** (-self.whiten / 2)
         keeps_length = ((self.in_features - count) / (self.out_features - count)) ** 0.5
-        self.weight[count:] = basis[count:] * keeps_length * (1 - 0.5 * min(1, n / ENOUGH))
+        self.weight[count:] = basis[count:] * keeps_length * (1 - 0.5 * trust)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         return l2_normalize(super().forward(x, mask))

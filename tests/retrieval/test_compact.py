@@ -22,7 +22,7 @@ def test_a_tiny_first_sample_still_tells_later_images_apart(first, seed, device)
     """The classes lie so far apart that any random projection to this width separates them. Plain PCA does not."""
     torch.manual_seed(seed)
     labels = torch.arange(200) // 20
-    rows = (1 + 1.5 * torch.randn(10, 1000)[labels] + torch.randn(200, 1000)).to(device)
+    rows = (1 + torch.randn(10, 1000)[labels] + torch.randn(200, 1000)).to(device)
     short = Compact(1000, 128).to(device).fit(rows[list(first)])(rows)
     torch.testing.assert_close(short.norm(dim=1).cpu(), torch.ones(200))
     assert retrieval_metrics(short, labels)["precision_at_10"] > 0.95
