@@ -162,24 +162,25 @@ class ClassifierModule(pl.LightningModule):
             self._solve()
             restart_averages(self.trainer)
         if stage and self._data:
-            if not hasattr(self, "model"):
-                raise ValueError("There is no model yet: fit the module first, or give ckpt_path.")
-            if (
-                stage == "test"
-                and isinstance(self._labelling, Model)
-                and self._data.multilabel > self._labelling.multilabel
-            ):
-                raise ValueError(
-                    "The data is multi-label, but the model gives each image one class: fit it to multi-label data, "
-                    "or set its multilabel if you trained it so yourself."
-                )
-            self._data.read_for(self.model)
-            if self._labelling.classes and stage != "predict":
-                self._data.use_classes(self._labelling.classes, self._labelling.multilabel)
+            self._match_data(self._data, stage)
         if stage == "fit":
             self.model.train(self.finetune)
             allow_unused_layers(self.trainer, self.model)
         return self
+
+    def _match_data(self, data: ImageDataModule, stage: str) -> None:
+        """Have the data read and labelled as the model expects."""
+        if not hasattr(self, "model"):
+            raise ValueError("There is no model yet: fit the module first, or give ckpt_path.")
+        labelling = self._labelling
+        if stage == "test" and isinstance(labelling, Model) and data.multilabel > labelling.multilabel:
+            raise ValueError(
+                "The data is multi-label, but the model gives each image one class: fit it to multi-label data, "
+                "or set its multilabel if you trained it so yourself."
+            )
+        data.read_for(self.model)
+        if labelling.classes and stage != "predict":
+            data.use_classes(labelling.classes, labelling.multilabel)
 
     def _solve(self) -> None:
         """Fit the stages and solve the head, but for what was trained before and is to be trained further."""
